@@ -52,10 +52,10 @@ test-oldest-ray: $(VENV)/.has-test $(OLDEST_RAY)/installed bytecode
 
 # All that `make test` leaves out.
 test-labs: tools bytecode
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not quick" $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not quick" $(ARGS)
 
 test-all: tools bytecode
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 # These come last, since two micromambas or two apts would wait on one lock.
 tools: $(VENV)/.has-test debian-packages $(KUBERNETES) $(SAGEMAKER) $(MLFLOW)

@@ -17,15 +17,15 @@ PATIENCE = int(os.environ.get("TEST_PATIENCE", 480))  # seconds; lower it to deb
 
 def _ports_of_this_lane():
     """Below the range that outgoing connections take theirs from, since a lab may bind its port minutes later."""
-    first = 21000 + 4000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 2)
-    return itertools.cycle(random.SystemRandom().sample(range(first, first + 4000), 4000))
+    first = 21000 + 3500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 3)
+    return itertools.cycle(random.SystemRandom().sample(range(first, first + 3500), 3500))
 
 
 _ports = _ports_of_this_lane()
 
 
 def free_port() -> int:
-    for port in itertools.islice(_ports, 4000):
+    for port in itertools.islice(_ports, 3500):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

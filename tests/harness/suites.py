@@ -40,18 +40,19 @@ FOLDERS = {
     "integration/cli": "quick",
     "integration": "slow",
 }
-# Most of a lab's test is waiting, so two lanes run at once, each with its own Airflow and labs.
-SECOND_LANE = ("upgrade", "browser", "sagemaker", "ray")
-# These need no service, and make the lanes end together.
-ALSO_IN_SECOND_LANE = ("integration/cli/test_demo.py", "integration/libraries")
+# Much of a lab's test is waiting, so it takes three lanes to keep two cores busy. Each has its own Airflow and labs.
 # A service takes CPU even while idle. So a lane runs its tests in this order, by their suite and whether they use
 # Airflow, and ends each service after the last test that needs it.
-ORDER = (
-    *(("quick", False), ("slow", False), ("kubernetes", False), ("kubernetes", True), ("airflow", True)),
-    *(("slurm", False), ("slurm", True), ("browser", False), ("upgrade", False), ("ray", False), ("ray", True)),
-    *(("browser", True), ("sagemaker", True), ("sagemaker", False)),
-)
+LANES = {
+    "first": [("kubernetes", False), ("kubernetes", True), ("airflow", True), ("slurm", True)],
+    "second": [("ray", False), ("ray", True), ("browser", True), ("sagemaker", True)],
+    "third": [
+        *[("quick", False), ("slow", False), ("browser", False)],
+        *[("upgrade", False), ("slurm", False), ("sagemaker", False)],
+    ],
+}
 SERVICES = ("airflow", "mlflow", "kubernetes_lab", "ray_lab", "sagemaker_lab", "slurm_lab")
+_LANE = pytest.StashKey[str]()
 _LAST_USER_OF = pytest.StashKey[list]()
 
 
@@ -99,18 +100,20 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(items):
     # By file, so that none sets its own fixtures up twice.
     using_airflow = {(item.path, suite_of(item)) for item in items if "airflow" in _fixtures_of(item)}
-    items.sort(key=lambda item: ORDER.index((suite_of(item), (item.path, suite_of(item)) in using_airflow)))
+    lane_of = {step: lane for lane, steps in LANES.items() for step in steps}
+
+    def step_of(item):
+        suite = suite_of(item)
+        return suite, (item.path, suite) in using_airflow
+
+    items.sort(key=lambda item: list(lane_of).index(step_of(item)))
     for item in items:
         suite = suite_of(item)
         item.add_marker(suite)
         if suite != "quick" or item.path.is_relative_to(TESTS / "integration"):
             item.add_marker("service")
-        item.add_marker(pytest.mark.xdist_group(_lane_of(item)))
-
-
-def _lane_of(item: pytest.Item) -> str:
-    is_moved = suite_of(item) == "slow" and any(item.path.is_relative_to(TESTS / path) for path in ALSO_IN_SECOND_LANE)
-    return "second" if is_moved or suite_of(item) in SECOND_LANE else "first"
+        item.stash[_LANE] = lane_of[step_of(item)]
+        item.add_marker(pytest.mark.xdist_group(item.stash[_LANE]))
 
 
 def pytest_collection_finish(session):
@@ -118,7 +121,7 @@ def pytest_collection_finish(session):
     last_users = {}
     for item in session.items:
         for service in _fixtures_of(item).intersection(SERVICES):
-            last_users[service, has_lanes and _lane_of(item)] = item
+            last_users[service, has_lanes and item.stash[_LANE]] = item
     for (service, _), item in last_users.items():
         item.stash.setdefault(_LAST_USER_OF, []).append(service)
 
