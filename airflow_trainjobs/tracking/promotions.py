@@ -32,7 +32,7 @@ class ServedModel:
 
 
 @dataclass
-class Marks:
+class ServingRemarks:
     """By job."""
 
     serving: dict[str, str] = field(default_factory=dict)
@@ -79,12 +79,12 @@ def load_models(session: Session, may_read: MayRead) -> list[ServedModel]:
     return _models(session, _notes(session, may_read), may_read)
 
 
-def load_marks(session: Session, may_read: MayRead = anyone) -> Marks:
-    notes, marks = _notes(session, may_read), Marks()
+def load_serving_remarks(session: Session, may_read: MayRead = anyone) -> ServingRemarks:
+    notes, remarks = _notes(session, may_read), ServingRemarks()
     serving: dict[str, set[str]] = {}
     for model in _models(session, notes, may_read):
         for promotion in reversed(model.history):
-            marks.promoted[promotion["job"]] = _label(promotion)
+            remarks.promoted[promotion["job"]] = _label(promotion)
         if model.current is None:
             continue
         # A job that gave the very same bytes made no new version, and so no event.
@@ -93,10 +93,10 @@ def load_marks(session: Session, may_read: MayRead = anyone) -> Marks:
         for job in filter(None, [model.current["job"], *twins]):
             serving.setdefault(job, set()).add(_label(model.current))
             if model.page:
-                marks.pages[job] = model.page
-    marks.serving = {job: ", ".join(sorted(labels)) for job, labels in serving.items()}
-    marks.turned_down = {note.job: note.reason for note in reversed(notes) if note.job and note.outcome != "deployed"}
-    return marks
+                remarks.pages[job] = model.page
+    remarks.serving = {job: ", ".join(sorted(labels)) for job, labels in serving.items()}
+    remarks.turned_down = {note.job: note.reason for note in reversed(notes) if note.job and note.outcome != "deployed"}
+    return remarks
 
 
 def _label(promotion: dict[str, Any]) -> str:

@@ -18,9 +18,9 @@ from airflow_trainjobs.core.progress import Progress
 from airflow_trainjobs.core.reports import read_number
 from airflow_trainjobs.core.usage import Usage
 from airflow_trainjobs.tracking.columns import Row
-from airflow_trainjobs.tracking.promotions import MayRead, anyone, load_marks
+from airflow_trainjobs.tracking.promotions import MayRead, anyone, load_serving_remarks
 from airflow_trainjobs.tracking.record import COMMIT, Experiment
-from airflow_trainjobs.tracking.situation import FOLLOWING_STATES, Sighting, Situation, situation_of
+from airflow_trainjobs.tracking.situation import FOLLOWING_STATES, JobObservation, Situation, situation_of
 from airflow_trainjobs.tracking.spending import bills_of, spending_of
 
 CLEARED = "cleared"
@@ -29,21 +29,21 @@ REMEMBERED_ROWS = 20_000
 
 def load_rows(session: Session, dag_id: str, may_read: MayRead = anyone) -> list[Row]:
     """One for each task instance that has had a job, or was refused one."""
-    rows, unsettled = [], []
+    rows, unfinished = [], []
     for task in listings.load_dag_records(session, dag_id):
-        found = _settled_row(task)
+        found = _finished_row(task)
         if isinstance(found, Experiment):
-            unsettled.append((task, found))
+            unfinished.append((task, found))
         elif found:
             rows.append(dict(found))
-    sightings = load_sightings(session, unsettled)
-    rows += [_row(task, record, sightings.get(record.job)) for task, record in unsettled]
-    marks, winners = load_marks(session, may_read), database.load_winners(session, dag_id)
-    remarks = {"page": marks.pages, "promoted": marks.promoted, "not_promoted": marks.turned_down}
+    observations = load_observations(session, unfinished)
+    rows += [_row(task, record, observations.get(record.job)) for task, record in unfinished]
+    remarks, winners = load_serving_remarks(session, may_read), database.load_winners(session, dag_id)
+    by_key = {"page": remarks.pages, "promoted": remarks.promoted, "not_promoted": remarks.turned_down}
     for row in rows:
         job = row["job"]
-        row["serving"] = marks.serving.get(job)
-        for key, by_job in remarks.items():
+        row["serving"] = remarks.serving.get(job)
+        for key, by_job in by_key.items():
             if job in by_job:
                 row[key] = by_job[job]
         if metric := winners.get((row["run"], job)):
@@ -52,24 +52,24 @@ def load_rows(session: Session, dag_id: str, may_read: MayRead = anyone) -> list
 
 
 @functools.lru_cache(REMEMBERED_ROWS)
-def _settled_row(task: Any) -> Row | Experiment | None:
+def _finished_row(task: Any) -> Row | Experiment | None:
     """An open tab asks every few seconds, and most rows never change again. The others give their record."""
     record = Experiment.from_text(task.value)
     return _row(task, record, None) if record and record.job in record.spent else record
 
 
-def load_sightings(session: Session, records: Iterable[tuple[Any, Experiment]]) -> dict[str, Sighting]:
+def load_observations(session: Session, records: Iterable[tuple[Any, Experiment]]) -> dict[str, JobObservation]:
     """By job. They have no curves."""
     wanted = {record.job: task for task, record in records}
-    found: dict[str, Sighting] = {}
+    found: dict[str, JobObservation] = {}
     for note in listings.load_notes_of_jobs(session, {task.dag_run_id for task in wanted.values()}, set(wanted)):
         job = note.value["job"]
-        sighting, is_own = found.setdefault(job, Sighting()), note.task_id == wanted[job].task_id
+        observation, is_own = found.setdefault(job, JobObservation()), note.task_id == wanted[job].task_id
         if "has_stopped" in note.value:
-            sighting.stop = StopNote.from_json(note.value)
-        elif sighting.progress is None or not is_own:  # a sensor has seen more than a task that did not wait
-            sighting.progress = Progress.from_json(note.value)
-            sighting.is_sensed = not is_own and note.state in FOLLOWING_STATES
+            observation.stop = StopNote.from_json(note.value)
+        elif observation.progress is None or not is_own:  # a sensor has seen more than a task that did not wait
+            observation.progress = Progress.from_json(note.value)
+            observation.is_sensed = not is_own and note.state in FOLLOWING_STATES
     return found
 
 
@@ -95,7 +95,7 @@ def figures(record: Experiment, situation: Situation) -> Row:
     }
 
 
-def _row(task: Any, record: Experiment, seen: Sighting | None) -> Row:
+def _row(task: Any, record: Experiment, seen: JobObservation | None) -> Row:
     situation = situation_of(record, task, seen, time.time())
     is_open, is_cleared = record.job not in record.spent, record.max_tries != task.max_tries
     metrics = seen.progress.metrics if is_open and seen and seen.progress else record.metrics

@@ -16,7 +16,7 @@ SUBMITTED, STOPPED, LEFT_RUNNING, MAY_BE_ALIVE = "submitted", "stopped", "left r
 
 
 @dataclass
-class Sighting:
+class JobObservation:
     """What tasks last saw of one job: its own task, or a sensor."""
 
     progress: Progress | None = None
@@ -35,9 +35,9 @@ class Situation(NamedTuple):
         return self.state in (State.PENDING, State.RUNNING, SUBMITTED, LEFT_RUNNING, MAY_BE_ALIVE)
 
 
-def situation_of(record: Experiment, task: Any, seen: Sighting | None, now: float) -> Situation:
+def situation_of(record: Experiment, task: Any, seen: JobObservation | None, now: float) -> Situation:
     """`task` has Airflow's `state`, `max_tries` and `end_date`."""
-    seen = seen or Sighting()
+    seen = seen or JobObservation()
     status = seen.progress.status if seen.progress else None
     if record.job in record.spent:
         finished_at = (record.jobs and record.jobs[-1].finished_at) or (status and status.finished_at)

@@ -19,9 +19,9 @@ from airflow_trainjobs.core.status import State
 from airflow_trainjobs.core.task_state import TaskState
 from airflow_trainjobs.tracking import rows
 from airflow_trainjobs.tracking.columns import format_number
-from airflow_trainjobs.tracking.promotions import MayRead, anyone, load_marks, load_models, web_address
+from airflow_trainjobs.tracking.promotions import MayRead, anyone, load_models, load_serving_remarks, web_address
 from airflow_trainjobs.tracking.record import Experiment, JobEntry
-from airflow_trainjobs.tracking.situation import STOPPED, Sighting, Situation, situation_of, sla_verdict
+from airflow_trainjobs.tracking.situation import STOPPED, JobObservation, Situation, situation_of, sla_verdict
 from airflow_trainjobs.ui.curves import curves_by_time, curves_of, usage_curves
 
 _ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
@@ -32,7 +32,7 @@ class Kept(NamedTuple):
 
     record: Experiment
     shown: dict[str, Any]
-    seen: Sighting
+    seen: JobObservation
     state: TaskState | None = None
 
 
@@ -68,9 +68,9 @@ def load_job(
     if situation.may_run and ends:
         state = ends[-1].outcome if ends[-1].outcome in (STOPPED, State.SUCCEEDED) else State.FAILED
         situation = Situation(state, ends[-1].finished_at)
-    marks, job = load_marks(session, may_read), kept.record.job
-    remarks = {"serving": marks.serving, "page": marks.pages, "not_promoted": marks.turned_down}
-    return view | _describe(kept, situation) | {key: by_job.get(job) for key, by_job in remarks.items()}
+    remarks, job = load_serving_remarks(session, may_read), kept.record.job
+    by_key = {"serving": remarks.serving, "page": remarks.pages, "not_promoted": remarks.turned_down}
+    return view | _describe(kept, situation) | {key: by_job.get(job) for key, by_job in by_key.items()}
 
 
 def _latest(session: Session, address: database.Address, task: Any, record: Experiment) -> Kept:
@@ -79,7 +79,7 @@ def _latest(session: Session, address: database.Address, task: Any, record: Expe
     shown = database.load_stored(session, address, SHOWN_KEY) or {}
     check_version("note of a job's spec", shown.get("version", 1), 1)
     progress = database.load_progress(session, address)
-    seen = Sighting(progress.following(record.job) if progress else None)
+    seen = JobObservation(progress.following(record.job) if progress else None)
     if progress is None and (copy := _earlier(session, address, record.try_number)):  # a clear wipes XComs
         seen = copy.seen
     if (note := database.load_xcom(session, address, STOP_KEY)) and note.get("job") == record.job:
@@ -87,7 +87,7 @@ def _latest(session: Session, address: database.Address, task: Any, record: Expe
     if state and state.job.name == record.job and state.spec.owner.detached:
         record.is_detached = True
         owner = SimpleNamespace(task_id=address.task_id, dag_run_id=task.dag_run_id)
-        seen = rows.load_sightings(session, [(owner, record)]).get(record.job, seen)
+        seen = rows.load_observations(session, [(owner, record)]).get(record.job, seen)
     return Kept(record, shown, seen, state if record.job else None)
 
 
@@ -98,7 +98,7 @@ def _earlier(session: Session, address: database.Address, number: int) -> Kept |
     check_version("copy of a try", copy["version"], 1)
     record = Experiment.from_json(copy["record"])
     progress = Progress.from_json(copy["progress"]).following(record.job) if copy["progress"] else None
-    return Kept(record, copy["shown"], Sighting(progress))
+    return Kept(record, copy["shown"], JobObservation(progress))
 
 
 def _sensed(session: Session, address: database.Address, task: Any) -> Kept | None:
@@ -108,7 +108,7 @@ def _sensed(session: Session, address: database.Address, task: Any) -> Kept | No
     target = database.load_xcom(session, address, "target") or ""
     cause = progress.status.cause if progress.status else None
     record = Experiment(task.max_tries, progress.job, str(target).strip('"'), cause=cause, is_detached=True)
-    return Kept(record, {}, Sighting(progress))
+    return Kept(record, {}, JobObservation(progress))
 
 
 def _deployment(session: Session, address: database.Address, may_read: MayRead) -> dict[str, Any] | None:

@@ -16,12 +16,12 @@ from airflow_trainjobs.core.status import State
 from airflow_trainjobs.core.watch import AT_RISK, MISSED
 from airflow_trainjobs.tracking.promotions import MayRead
 from airflow_trainjobs.tracking.record import Experiment
-from airflow_trainjobs.tracking.rows import load_sightings
+from airflow_trainjobs.tracking.rows import load_observations
 from airflow_trainjobs.tracking.situation import (
     FOLLOWING_STATES,
     LEFT_RUNNING,
     MAY_BE_ALIVE,
-    Sighting,
+    JobObservation,
     situation_of,
     sla_verdict,
 )
@@ -38,8 +38,8 @@ def load_live_jobs(session: Session, may_read: MayRead, span: slice) -> dict[str
         record = Experiment.from_text(task.value) if may_read(task.dag_id) else None
         if record and record.job not in record.spent:
             records.append((task, record))
-    sightings = load_sightings(session, records)
-    described = [_describe(task, record, sightings.get(record.job), now) for task, record in records]
+    observations = load_observations(session, records)
+    described = [_describe(task, record, observations.get(record.job), now) for task, record in records]
     jobs = sorted(filter(None, described), key=_urgency)
     running = [job for job in jobs if job["state"] == State.RUNNING]
     rates = [job["rate"] for job in running if job["rate"] is not None]
@@ -57,7 +57,7 @@ def load_live_jobs(session: Session, may_read: MayRead, span: slice) -> dict[str
     }
 
 
-def _describe(task: Any, record: Experiment, seen: Sighting | None, now: float) -> dict[str, Any] | None:
+def _describe(task: Any, record: Experiment, seen: JobObservation | None, now: float) -> dict[str, Any] | None:
     situation = situation_of(record, task, seen, now)
     if not situation.may_run:
         return None

@@ -37,7 +37,7 @@ export function usageCharts(byReplica) {
       line({ ...replica, points: byReplica[replica.label][name].map(scaled) }, "minute"),
     );
     const layout = { x: along("minutes"), y: { rangemode: "tozero" } };
-    return traces.length ? [panel(title, h(Plot, { traces, layout, marks: { "data-usage": name } }))] : [];
+    return traces.length ? [panel(title, h(Plot, { traces, layout, attributes: { "data-usage": name } }))] : [];
   });
   return panels.length > 0 && h(ui.Stack, { gap: 2 }, grid(...panels), replicas.length > 1 && legend(replicas));
 }
@@ -56,7 +56,7 @@ export function metricCharts(runs, { scale, axis }) {
     const hidesPoints = scale === "log" && traces.some(({ y }) => y.some((value) => value <= 0));
     return panel(
       hidesPoints ? `${metric}, where above 0` : metric,
-      h(Plot, { traces, layout, marks: { "data-metric": metric } }),
+      h(Plot, { traces, layout, attributes: { "data-metric": metric } }),
     );
   });
   return panels.length > 0 && grid(...panels);

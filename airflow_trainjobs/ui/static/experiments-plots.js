@@ -51,7 +51,7 @@ function byDate({ metric, points }) {
   const plot = h(Plot, {
     traces: [...traces, dots(promoted, PROMOTED)],
     layout: { x: { type: "date" } },
-    marks: { "data-dates": metric },
+    attributes: { "data-dates": metric },
   });
   return panel(`${metric} by date`, plot, promoted.length > 0 && legend([PROMOTED]));
 }
@@ -74,7 +74,7 @@ function byArguments({ metric, points, arguments: byName }) {
     const traces = outcomes.map((outcome) => dots(placed.filter(outcome.has), outcome));
     return panel(
       `${metric} by ${name}`,
-      h(Plot, { traces, layout: { x: axisFor(values) }, marks: { "data-argument": name } }),
+      h(Plot, { traces, layout: { x: axisFor(values) }, attributes: { "data-argument": name } }),
     );
   });
   return panels.length > 0 && h(ui.Stack, { gap: 2 }, grid(...panels), outcomes.length > 1 && legend(outcomes));

@@ -65,8 +65,8 @@ function layoutOf(node, theme, { x = {}, y = {}, ...rest }) {
   };
 }
 
-/** `traces` are Plotly's. `layout` is too, with `x` and `y` for the axes. `marks` are the element's attributes. */
-export function Plot({ traces, layout, marks }) {
+/** `traces` are Plotly's. `layout` is too, with `x` and `y` for the axes. `attributes` go on the element. */
+export function Plot({ traces, layout, attributes }) {
   const node = useRef();
   const theme = useTheme();
   const [{ Plotly, error }, setLoaded] = useState({});
@@ -97,7 +97,7 @@ export function Plot({ traces, layout, marks }) {
   return h(
     ui.Box,
     { css: { "& svg.main-svg": { overflow: "visible" } } },
-    h("div", { ref: node, ...marks, style: { height: 180 } }),
+    h("div", { ref: node, ...attributes, style: { height: 180 } }),
   );
 }
 

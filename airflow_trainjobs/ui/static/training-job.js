@@ -31,14 +31,17 @@ import { timeline } from "./job-timeline.js";
 import { COLORS } from "./plot.js";
 
 function whereItStands({ state, target, job }) {
-  const look = `trainjobs describe ${target} ${job}`;
+  const describeCommand = `trainjobs describe ${target} ${job}`;
   if (state === "stopped") return notice("info", "Its task no longer wanted this job, which was seen to stop.");
   if (state === "left running")
-    return notice("info", `The task did not wait for this job, and no sensor follows it. To see it: ${look}`);
+    return notice(
+      "info",
+      `The task did not wait for this job, and no sensor follows it. To see it: ${describeCommand}`,
+    );
   if (state !== "may be alive") return null;
   return notice(
     "warning",
-    `Nobody follows this job, and it has not been seen to stop. The janitor DAG will stop it. To see it: ${look}`,
+    `Nobody follows this job, and it has not been seen to stop. The janitor DAG will stop it. To see it: ${describeCommand}`,
   );
 }
 

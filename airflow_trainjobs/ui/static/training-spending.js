@@ -23,7 +23,7 @@ function byDay(days, unit) {
     hovertemplate: `<b>%{y:,.4~r}</b> ${label}<br>%{x}<extra></extra>`,
   }));
   const layout = { barmode: "stack", x: { type: "date", tickformat: "%b %-d" }, y: { rangemode: "tozero" } };
-  return panel("By day", h(Plot, { traces, layout, marks: { "data-spending": unit } }), legend(KINDS));
+  return panel("By day", h(Plot, { traces, layout, attributes: { "data-spending": unit } }), legend(KINDS));
 }
 
 function breakdown(title, lines, unit, name) {

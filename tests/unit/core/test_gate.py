@@ -41,7 +41,7 @@ from airflow_trainjobs.runtime.bootstrap import console, relay
 from airflow_trainjobs.runtime.bootstrap import report as reporting
 from airflow_trainjobs.tracking.record import Experiment
 from airflow_trainjobs.tracking.rows import _row
-from airflow_trainjobs.tracking.situation import Sighting
+from airflow_trainjobs.tracking.situation import JobObservation
 from airflow_trainjobs.tracking.table import build_table
 from airflow_trainjobs.ui.curves import curves_of
 from airflow_trainjobs.ui.experiments_view import page_of
@@ -197,11 +197,11 @@ def test_whatever_a_job_prints_reaches_the_event_the_xcoms_and_the_tabs(printed,
     assert len(pulled["outputs"]) == len(stored["outputs"])
 
     record = Experiment.from_json(Experiment(0, JOB.name, "local", metrics=result["metrics"]).to_json())
-    seen = Sighting(Progress.from_json(next_kwargs["event"]))
+    seen = JobObservation(Progress.from_json(next_kwargs["event"]))
     names = {"run_id": "r", "task_id": "t", "map_index": -1, "state": "deferred", "max_tries": 0, "end_date": None}
     task = SimpleNamespace(partition_date=datetime.now(UTC), **names)
-    for metrics, sighting in ((record.metrics, None), (seen.progress.metrics, seen)):
-        table = build_table([_row(task, record, sighting)])
+    for metrics, observation in ((record.metrics, None), (seen.progress.metrics, seen)):
+        table = build_table([_row(task, record, observation)])
         JSONResponse(page_of(table.rows, table, slice(1), [], UTC))
         assert not any(isinstance(table.rows[0][f"metrics.{name}"], str) for name in metrics)
         JSONResponse([table.rows, table.to_csv(), curves_of(resumed), dataclasses.asdict(resumed.status)])

@@ -19,7 +19,7 @@ from airflow_trainjobs.tracking import rows, spending
 from airflow_trainjobs.tracking.changes import ChangeFinder
 from airflow_trainjobs.tracking.record import Experiment
 from airflow_trainjobs.tracking.recorder import ExperimentRecorder
-from airflow_trainjobs.tracking.situation import Sighting, situation_of
+from airflow_trainjobs.tracking.situation import JobObservation, situation_of
 from airflow_trainjobs.tracking.table import build_table
 from tests.labs.gpu import recorded_log
 from tests.unit.core.test_diagnosis import LOST_PEER
@@ -84,7 +84,7 @@ class Inside(World):
     def row(self, state="success"):
         record = Experiment.from_json(self.store["trainjob_experiment"])
         task = SimpleNamespace(state=state, max_tries=record.max_tries, end_date=None)
-        return rows.figures(record, situation_of(record, task, Sighting(self.progress), time.time()))
+        return rows.figures(record, situation_of(record, task, JobObservation(self.progress), time.time()))
 
 
 @pytest.fixture

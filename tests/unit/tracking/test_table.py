@@ -20,7 +20,7 @@ from airflow_trainjobs.core.progress import Progress
 from airflow_trainjobs.core.spec import JobSpec, Owner
 from airflow_trainjobs.tracking.best import parse_direction, rank, results_in
 from airflow_trainjobs.tracking.record import Experiment, describe_arguments, identity_fields
-from airflow_trainjobs.tracking.situation import Sighting, situation_of
+from airflow_trainjobs.tracking.situation import JobObservation, situation_of
 from airflow_trainjobs.tracking.table import build_table
 
 SAMPLE = json.loads((Path(__file__).parent / "samples" / "experiment-1.json").read_text())
@@ -55,7 +55,7 @@ def test_duration_and_gpu_hours_count_every_job_since_the_clear():
 
     def usage():
         task = SimpleNamespace(state="failed", max_tries=record.max_tries, end_date=datetime.fromtimestamp(1900, UTC))
-        found = figures(record, situation_of(record, task, Sighting(Progress(record.job, started_at=1000)), 5000))
+        found = figures(record, situation_of(record, task, JobObservation(Progress(record.job, started_at=1000)), 5000))
         return found["duration_seconds"], found["gpu_hours"]
 
     record = Experiment.from_json(json.loads(json.dumps(SAMPLE)))
