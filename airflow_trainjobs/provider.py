@@ -17,19 +17,20 @@ def _modules(*names: str) -> list[dict[str, Any]]:
     return [{"integration-name": "Training jobs", "python-modules": [f"airflow_trainjobs.{name}" for name in names]}]
 
 
+def _backend_forms() -> list[dict[str, Any]]:
+    forms: list[dict[str, Any]] = []
+    for connection_type, declaration in declarations().items():
+        if declaration.connection_form:
+            forms.append({"connection-type": connection_type, **declaration.connection_form})
+    return forms
+
+
 def get_provider_info() -> dict[str, Any]:
     return {
         "package-name": "airflow-trainjobs",
         "name": "Training jobs",
         "description": "Run training jobs on clusters, in the cloud or on the local machine.",
-        "connection-types": [
-            *(
-                {"connection-type": name, **one.connection_form}
-                for name, one in declarations().items()
-                if one.connection_form
-            ),
-            MLFLOW_FORM,
-        ],
+        "connection-types": [*_backend_forms(), MLFLOW_FORM],
         "operators": _modules(
             *("operators.job", "operators.kubeflow", "operators.ray", "operators.sagemaker"),
             *("operators.serving", "operators.approval", "operators.best", "operators.search", "operators.reap"),

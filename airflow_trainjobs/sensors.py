@@ -85,6 +85,9 @@ class TrainJobSensor(WaitsForJob, BaseSensorOperator):
         target = parse_text(self.target) or submitted.get("target") or "local"
         return JobRef(target, name, parse_text(self.namespace), parse_text(self.kind))
 
+    def _sla_seconds(self) -> float | None:
+        return None if is_unset(self.finish_within) else parse_seconds("finish_within", self.finish_within)
+
     def _run(self, context: Context, event: dict[str, Any] | None, *, resuming: bool) -> Any:
         from airflow_trainjobs.core.watch import Watch
         from airflow_trainjobs.engine.observer import JobObserver, SensorTimeout
@@ -95,18 +98,17 @@ class TrainJobSensor(WaitsForJob, BaseSensorOperator):
 
         def make_observer() -> JobObserver:
             submitted = self._submitted()
-            patterns = parse_metric_patterns("metrics", submitted.get("details", {}).get("metric_patterns", {}))
+            details = submitted.get("details", {})
+            patterns = parse_metric_patterns("metrics", details.get("metric_patterns", {}))
             logs, until_running = parse_selector(self.logs), self.until == "running"
             return JobObserver(
                 task,
                 Watch(self._job(), task.owner, logs, until_running=until_running, metrics=patterns),
                 task.saved_progress(event),
                 timeout=min(limits),
-                finish_within=None
-                if is_unset(self.finish_within)
-                else parse_seconds("finish_within", self.finish_within),
+                finish_within=self._sla_seconds(),
                 output_uri=submitted.get("output_uri"),
-                masker=task.masker_for(submitted.get("details", {}).get("sealed_secrets")),
+                masker=task.masker_for(details.get("sealed_secrets")),
             )
 
         try:

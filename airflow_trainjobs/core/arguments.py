@@ -100,17 +100,10 @@ def _text(name: str, value: object) -> str | None:
     return parse_text(value)
 
 
-def _framework(name: str, value: object) -> str:
+def _one_of(choices: tuple[str, ...], noun: str, name: str, value: object) -> str:
     word = str(value).strip().lower()
-    if word not in FRAMEWORKS:
-        raise BadConfig(f"{name}={value!r} is not a framework that we know. {suggest(word, FRAMEWORKS)}")
-    return word
-
-
-def _arg_style(name: str, value: object) -> str:
-    word = str(value).strip().lower()
-    if word not in ARG_STYLES:
-        raise BadConfig(f"{name}={value!r} is not a style that we know. {suggest(word, ARG_STYLES)}")
+    if word not in choices:
+        raise BadConfig(f"{name}={value!r} is not a {noun} that we know. {suggest(word, choices)}")
     return word
 
 
@@ -169,8 +162,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "secret_env": partial(_references, _VARIABLE),
     "inputs": partial(_references, _ENTRY),
     "output_files": partial(_references, _ENTRY),
-    "framework": _framework,
-    "arg_style": _arg_style,
+    "framework": partial(_one_of, FRAMEWORKS, "framework"),
+    "arg_style": partial(_one_of, ARG_STYLES, "style"),
     "patch": _patch,
     "manifest": lambda _, value: value,
     "options": lambda _, value: value,
@@ -217,8 +210,10 @@ def _parse_each(raw: Mapping[str, Any]) -> dict[str, Any]:
         values["logs"] = parse_selector(raw["logs"])
     if values.get("wait") is False:
         needy = [name for name in _NEED_WATCHING if name in values]
-        needy += ["reuse"] if values.get("reuse") else []
-        needy += ["a list of targets"] if len(values.get("target", [])) > 1 else []
+        if values.get("reuse"):
+            needy.append("reuse")
+        if len(values.get("target", [])) > 1:
+            needy.append("a list of targets")
         if needy:
             raise BadConfig(
                 f"wait=False leaves nobody to watch the job, and {needy[0]} needs that. Remove one of the two: "
@@ -259,12 +254,12 @@ def check_early(raw: Mapping[str, Any]) -> None:
     values = _parse_each(known)
     parse_code_request(known)
     build_command(known.get("command"), known.get("args"), values.get("arg_style", "flags"))
-    words = [known.get("command", raw.get("command")), raw.get("args")]
-    if isinstance(words[0], str) and "command" in known:
-        words[0] = build_command(words[0], None)  # without its comments
+    command = known.get("command", raw.get("command"))
+    if isinstance(command, str) and "command" in known:
+        command = build_command(command, None)  # without its comments
     inputs = known.get("inputs", raw.get("inputs")) or {}
     if isinstance(inputs, Mapping):
-        check_inputs(_known_strings(words), (str(name).strip() for name in inputs))
+        check_inputs(_known_strings([command, raw.get("args")]), (str(name).strip() for name in inputs))
 
 
 def parse_arguments(raw: Mapping[str, Any]) -> Arguments:
@@ -290,5 +285,6 @@ def parse_arguments(raw: Mapping[str, Any]) -> Arguments:
     policy = Policy(**{item.name: values.pop(item.name) for item in dataclasses.fields(Policy) if item.name in values})
     targets = values.pop("target", None) or parse_targets("target", raw.get("target"))
     job_name, output_dir = values.pop("job_name", None), values.pop("output_dir", None)
-    code, args = parse_code_request(raw), None if is_unset(raw.get("args")) else raw["args"]
+    code = parse_code_request(raw)
+    args = None if is_unset(raw.get("args")) else raw["args"]
     return Arguments(targets, policy, values, job_name, output_dir, code=code, notes=line.notes, args=args)

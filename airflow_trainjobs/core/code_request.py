@@ -14,7 +14,6 @@ from airflow_trainjobs.core.errors import BadConfig
 from airflow_trainjobs.core.git_url import GitUrl, is_git_url, parse_git_url
 from airflow_trainjobs.core.values import is_list, is_unset, parse_flag, parse_text
 
-ARGUMENTS = ("code", "exclude", "gitignore", "git_conn_id")
 _RENDERED_LIST = re.compile(r"""\[\s*(\]|["'].*["'],?\s*\])""", re.DOTALL)
 
 

@@ -95,7 +95,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ReplicaEvidence:
     """What one replica's last lines show."""
 
     diagnosis: Diagnosis | None = None
@@ -148,15 +148,15 @@ def _lost_its_peer(lines: Sequence[str]) -> bool:
     return False
 
 
-def examine(lines: Sequence[str]) -> Finding:
-    return Finding(diagnose(lines), _lost_its_peer(lines), any(map(_ERROR.match, lines[-15:])))
+def examine(lines: Sequence[str]) -> ReplicaEvidence:
+    return ReplicaEvidence(diagnose(lines), _lost_its_peer(lines), any(map(_ERROR.match, lines[-15:])))
 
 
-def first_to_fail(blamed: str, findings: Mapping[str, Finding], samples: Mapping[str, Sample]) -> str:
+def first_to_fail(blamed: str, findings: Mapping[str, ReplicaEvidence], samples: Mapping[str, Sample]) -> str:
     """A platform blames whichever replica ended first. One that crashes can take longer to end than its peers do."""
     times = {name: sample.failed_at for name, sample in samples.items() if sample.failed_at}
     others = [name for name, found in findings.items() if name != blamed and not found.lost_its_peer]
     first = min((name for name in others if name in times), key=times.__getitem__, default=None)
-    if findings.get(blamed, Finding()).lost_its_peer:
+    if findings.get(blamed, ReplicaEvidence()).lost_its_peer:
         return first or next((name for name in others if findings[name].has_raised), blamed)
     return first if first and blamed in times and times[first] < times[blamed] - CLOCK_SLACK else blamed

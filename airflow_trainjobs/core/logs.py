@@ -45,9 +45,13 @@ def parse_selector(value: object) -> str | None:
 
 def select(selector: str | None, replicas: Sequence[str]) -> list[str]:
     """The chosen ones among `replicas`, whose first is the lead."""
-    if selector in (None, "all", LEAD):
-        return {None: [], "all": list(replicas), LEAD: list(replicas[:1])}[selector]
-    role, index = str(selector).split(":")
+    if selector is None:
+        return []
+    if selector == "all":
+        return list(replicas)
+    if selector == LEAD:
+        return list(replicas[:1])
+    role, index = selector.split(":")
     chosen = [name for name in replicas if name == selector or (index == "all" and name.startswith(f"{role}:"))]
     # Frameworks disagree on what the lead is called.
     return chosen or (list(replicas[:1]) if role in ("master", "chief") and index in ("all", "0") else [])

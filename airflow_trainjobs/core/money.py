@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from airflow_trainjobs.core.errors import BadConfig, suggest
-from airflow_trainjobs.core.progress import Progress
+from airflow_trainjobs.core.progress import BEST_CASE, Progress
 from airflow_trainjobs.core.usage import Usage, combine
 from airflow_trainjobs.core.values import is_unset, parse_number
 
 HOUR = 3600
 UNITS = ("gpu_hour", "cpu_hour", "replica_hour")
 MOST = 1e9
-_HOPE = 0.8  # as for an SLA: too dear even if the rest went a fifth faster
 
 Price = dict[str, float]
 
@@ -76,7 +75,7 @@ class Budget:
     def expected_cost(self, progress: Progress, now: float) -> float | None:
         """The task's, if its pace shows clearly that it will pass the limit."""
         estimate, runs_out_at = progress.estimate(), self.runs_out_at(progress)
-        if estimate is None or runs_out_at is None or now + _HOPE * (estimate - now) <= runs_out_at:
+        if estimate is None or runs_out_at is None or now + BEST_CASE * (estimate - now) <= runs_out_at:
             return None
         return self.limit + (estimate - runs_out_at) * self.rate / HOUR
 
@@ -96,7 +95,10 @@ def parse_prices(target: str, given: Mapping[str, Any], *, by_machine: bool) -> 
         return name
 
     prices: dict[str | None, Price] = {}
-    for key, value in ((key.strip(), value) for key, value in given.items() if not is_unset(value)):
+    for written, value in given.items():
+        if is_unset(value):
+            continue
+        key = written.strip()
         if not (by_machine and "." in key):
             prices.setdefault(None, {})[unit(key)] = number(key, value)
         else:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from airflow_trainjobs.core.values import check_shape
 
 _NAME_KEYS = ("name", "Name", "ChannelName", "Key")
+
+
+def apply_patches(rendered: Any, patches: Mapping[str, Any], names: Iterable[str]) -> Any:
+    for name in names:
+        if name in patches:
+            rendered = merge(rendered, patches[name])
+    return rendered
 
 
 def merge(base: Any, patch: Any, *, keep_none: bool = False) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from airflow_trainjobs.core import usage
 from airflow_trainjobs.core.codec import VERSION, Stored
-from airflow_trainjobs.core.diagnosis import Finding
+from airflow_trainjobs.core.diagnosis import ReplicaEvidence
 from airflow_trainjobs.core.reports import LATEST_TIME, AutomaticReport, Report, read_number, spell_large
 from airflow_trainjobs.core.reports import finite as finite
 from airflow_trainjobs.core.reports import parse_report as parse_report
@@ -23,6 +23,8 @@ MAX_METRIC_NAME = 100
 MAX_CLOCK_POINTS = 100
 _REPORTED = ("step", "total", "pace", "metrics", "curves", "matched", "clock")
 PROGRESS_NAMES = ("step", "total")  # in `metrics`, these give progress and are no metrics
+# A job is clearly too late, or too dear, if it would be so even with the rest done in this share of the estimate.
+BEST_CASE = 0.8
 _CLOCK_SLACK = 300  # seconds by which a job's clock may lag ours
 
 Number = int | float | bool  # each is read back as the job wrote it
@@ -98,7 +100,7 @@ class Progress(Stored):
     samples: dict[str, usage.Sample] = field(default_factory=dict)  # each replica's latest
     usage_curves: dict[str, list[usage.Point]] = field(default_factory=dict)
     stacks: list[str] = field(default_factory=list)  # where its ranks were as it reached a limit
-    findings: dict[str, Finding] = field(default_factory=dict)  # for the replicas in `tails`, from more of their lines
+    findings: dict[str, ReplicaEvidence] = field(default_factory=dict)  # from more of the lines than `tails` keeps
     warned: list[str] = field(default_factory=list)
     pruned: str | None = None  # why its search no longer wants it
     clock: list[list[Number]] = field(default_factory=list)  # some steps, each with when it was reached

@@ -34,7 +34,7 @@ _GATE_KEYS = ("metric", "min", "max", "beat_current", "current_metric")
 DEFAULT_SERVER = "inference"
 
 
-class Model(NamedTuple):
+class CandidateModel(NamedTuple):
     uri: str
     metrics: dict[str, float | None]
     job: str | None = None
@@ -85,7 +85,7 @@ def check_depth(name: str, value: object) -> None:
         raise BadConfig(f"{name} is nested more than {MAX_DEPTH} deep. Flatten it.")
 
 
-def parse_model(value: object) -> Model:
+def parse_model(value: object) -> CandidateModel:
     if is_unset(value):
         raise BadConfig(
             "model is empty. Give the result of a task that has succeeded, such as train.output, "
@@ -95,15 +95,17 @@ def parse_model(value: object) -> Model:
         raise BadConfig(
             "model is a list, as a mapped task gives. Choose one result, with PickBestOperator for example."
         )
-    if not isinstance(value, Mapping) and not (text := str(value).lstrip("\ufeff").strip()).startswith("{"):
-        return Model(text, {})
+    if not isinstance(value, Mapping):
+        text = str(value).lstrip("\ufeff").strip()
+        if not text.startswith("{"):
+            return CandidateModel(text, {})
     result = check_result(parse_mapping("model", value))
     if not (uri := parse_text(result.get("output_uri"))):
         raise BadConfig(
             "model is a result with no output_uri. Give that of a finished job whose target has a workspace."
         )
     metrics = parse_mapping("model['metrics']", result.get("metrics"))
-    return Model(
+    return CandidateModel(
         uri,
         {name: _number(item) for name, item in metrics.items()},
         result.get("job"),
@@ -113,7 +115,7 @@ def parse_model(value: object) -> Model:
     )
 
 
-def with_metrics(model: Model, value: object) -> Model:
+def with_metrics(model: CandidateModel, value: object) -> CandidateModel:
     """`value` is an evaluation's result, or its metrics alone. They go over the model's own."""
     if is_list(value):
         raise BadConfig(
@@ -194,7 +196,7 @@ def _parse_condition(value: object) -> dict[str, Any] | None:
     return gate
 
 
-def check_gate_applies(gate: dict[str, Any] | list[dict[str, Any]] | None, model: Model) -> None:
+def check_gate_applies(gate: dict[str, Any] | list[dict[str, Any]] | None, model: CandidateModel) -> None:
     for condition in gate if isinstance(gate, list) else [gate]:
         if condition and (name := condition["metric"]) not in model.metrics:
             fix = suggest(name, model.metrics) or "Give model= or metrics= the result of a job that reports it."

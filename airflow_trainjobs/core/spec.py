@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_trainjobs.core.codec import VERSION, Stored
-from airflow_trainjobs.core.patch import merge
+from airflow_trainjobs.core.patch import apply_patches
 
 DAY = 86400.0
 
@@ -77,10 +77,7 @@ class JobSpec:
 
     def patched(self, rendered: Any, *names: str) -> Any:
         """Apply the patches filed under a backend's or kind's names, in that order."""
-        for name in names:
-            if name in self.patch:
-                rendered = merge(rendered, self.patch[name])
-        return rendered
+        return apply_patches(rendered, self.patch, names)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from airflow_trainjobs.core.codec import VERSION, Stored
 from airflow_trainjobs.core.conditions import Condition, time_is
 from airflow_trainjobs.core.errors import Cause
 from airflow_trainjobs.core.money import Budget
-from airflow_trainjobs.core.progress import Progress
+from airflow_trainjobs.core.progress import BEST_CASE, Progress
 from airflow_trainjobs.core.search import Trial
 from airflow_trainjobs.core.spec import JobRef, Owner
 from airflow_trainjobs.core.status import State
@@ -18,9 +18,7 @@ from airflow_trainjobs.core.status import State
 AT_RISK = "at_risk"
 MISSED = "missed"
 STOPPING = "stopping"  # a known state: we asked the job to stop, and it may be saving
-# "Clearly too late": late even if the remaining work went a fifth faster, judged on a fiftieth of the SLA or more.
-_HOPE = 0.8
-_EVIDENCE = 0.02
+_EVIDENCE = 0.02  # the least share of the SLA over which the pace must have been seen
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,14 @@ class Sla:
         succeeded = status is not None and status.state == State.SUCCEEDED
         if MISSED in self.sent:
             return None
-        if ((status and succeeded and status.finished_at) or now) >= self.deadline:
+        finished_at = status.finished_at if status and succeeded else None
+        if (finished_at or now) >= self.deadline:
             return MISSED
         if AT_RISK in self.sent or succeeded or (estimate := progress.estimate()) is None:
             return None
         first_time, _, last_time, _ = progress.pace
         known_until = last_time + progress.silence()
-        late = known_until + _HOPE * (estimate - known_until) > self.deadline
+        late = known_until + BEST_CASE * (estimate - known_until) > self.deadline
         return AT_RISK if late and known_until - first_time >= _EVIDENCE * self.seconds else None
 
     def having_sent(self, status: str) -> Sla:

@@ -108,7 +108,7 @@ async def close_bill(backend: Backend, state: TaskState, ending: JobStatus | Non
     state.bills[state.job.name] = closed
 
 
-async def settle(
+async def finalize(
     task: TaskContext, backend: Backend, state: TaskState, progress: Progress, result: dict[str, Any]
 ) -> None:
     """For a job that succeeded: its result gets the usage and the cost of all the task's jobs."""

@@ -25,7 +25,8 @@ async def carry_over(task: TaskContext, earlier: TaskState, state: TaskState, *,
         return
     since_start = decisions.changed(earlier.inputs, state.inputs)
     # A job that writes a cache beside its data must still get on through its retries.
-    if changed := decisions.changed(earlier.inputs_at_end, state.inputs) if is_retry else since_start:
+    changed = decisions.changed(earlier.inputs_at_end, state.inputs) if is_retry else since_start
+    if changed:
         task.log(f"The checkpoints in {checkpoint} are not used, since the contents of inputs[{changed[0]!r}] changed.")
         return
     if not (able := await reaching(task, state.drafts, checkpoint, earlier.job.target)):

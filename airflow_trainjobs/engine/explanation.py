@@ -33,7 +33,7 @@ async def explain(
     status, found = progress.status, None
     with contextlib.suppress(Exception):
         if status and status.replicas and progress.started_at and cause != Cause.PRUNED:
-            found = await _look_inside(backend, watch, progress, masker, cause)
+            found = await _diagnose_job(backend, watch, progress, masker, cause)
     with contextlib.suppress(Exception):
         if status and status.state == State.FAILED:
             fold_final_job(task, masker.text((await backend.collect(watch.job)).final_job))
@@ -59,7 +59,7 @@ def _blamed(progress: Progress) -> str:
     return next((replica for replica in replicas if replica.state == State.FAILED), replicas[0]).name
 
 
-async def _look_inside(
+async def _diagnose_job(
     backend: Backend, watch: Watch, progress: Progress, masker: Masker, cause: Cause
 ) -> diagnosis.Diagnosis | None:
     if cause in inspection.HANGS and not progress.stacks:
@@ -83,7 +83,9 @@ async def _look_inside(
     return None if cause in _ENDED_BY_OTHERS else notices.nan_loss(progress)
 
 
-def _move_blame(progress: Progress, findings: dict[str, diagnosis.Finding], tails: dict[str, list[str]]) -> None:
+def _move_blame(
+    progress: Progress, findings: dict[str, diagnosis.ReplicaEvidence], tails: dict[str, list[str]]
+) -> None:
     status, blamed = progress.status, _blamed(progress)
     first = diagnosis.first_to_fail(blamed, findings, progress.samples)
     if status is None or first not in findings or findings[first].lost_its_peer:

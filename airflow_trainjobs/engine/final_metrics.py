@@ -52,7 +52,7 @@ class FinalMetrics:
         self._cut_off: set[str] = set()  # the names with no match since the backend last left something out
         self._give_up_at = time.monotonic() + READ_SECONDS
 
-    async def settle(self) -> Values:
+    async def finalize(self) -> Values:
         """A value that may not be the last is None, never an earlier one. Nothing here fails the job."""
         progress, unknown = self._progress, {}
         try:

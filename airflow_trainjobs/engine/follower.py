@@ -130,14 +130,15 @@ class JobFollower:
     async def _follow_stop(self, connect: Connect, until: float) -> None:
         """Only the log is taken in. The status that explains the failure stands, whatever our stop makes of it."""
         async with subscribe(self._watch.job, connect, reads_logs=True) as subscription:
-            await wait(_Stop(self, subscription, until), subscription.changed)
+            await wait(_StoppingJob(self, subscription, until), subscription.changed)
         await self._save_changes()
 
     def conditions(self, now: float) -> list[Condition]:
-        watcher, has_looked = self._subscription.watcher, self._subscription.status and not self._hand_back_at
+        watcher = self._subscription.watcher
+        has_fresh_status = self._subscription.status is not None and not self._hand_back_at
         is_refused = isinstance(watcher.error, TrainJobError) and now - watcher.failing_since > HAND_BACK_SECONDS
         # A stored status says nothing about a start or a stall since, so only the clock acts without a look.
-        known = self._progress if has_looked else Progress(self._progress.job)
+        known = self._progress if has_fresh_status else Progress(self._progress.job)
         return [*self._watch.conditions(known, now), Condition(is_refused), time_is(self._hand_back_at, now)]
 
     async def refresh(self) -> float:
@@ -248,7 +249,7 @@ class JobFollower:
             self._complain("progress", error, "The job's progress cannot be saved, so lines may repeat after a restart")
 
 
-class _Stop:
+class _StoppingJob:
     """What the wait needs of a job that was asked to stop."""
 
     def __init__(self, follower: JobFollower, subscription: Subscription, until: float) -> None:

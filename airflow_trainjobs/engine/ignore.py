@@ -15,7 +15,7 @@ T = TypeVar("T")
 _END = "\0"  # in no file's name; after both a pattern and a path, it ties the one's end to the other's
 
 
-class Rule:
+class IgnoreRule:
     """One line. It judges a path itself and never the folders above it, which a walk has judged on its way down.
 
     pathspec alone judges both at once, and so cannot take `!data/small.csv` back out of `data/**`, as git does.
@@ -45,7 +45,7 @@ class Rule:
         return self._spec.match_file(path.removesuffix("/") + _END)
 
 
-def deciding_rule(rules: Sequence[Rule], path: str) -> Rule | None:
+def deciding_rule(rules: Sequence[IgnoreRule], path: str) -> IgnoreRule | None:
     return next((rule for rule in reversed(rules) if rule.matches(path)), None)
 
 
@@ -76,12 +76,12 @@ def git_ignores(root: Path, folder: Path) -> Callable[[str], bool]:
     return is_ignored
 
 
-def _valid_rules(lines: Iterable[str]) -> list[Rule]:
+def _valid_rules(lines: Iterable[str]) -> list[IgnoreRule]:
     rules = []
     for line in lines:
         if not line.startswith("#"):
             with contextlib.suppress(ValueError):  # git passes over such lines too
-                rules.append(Rule(line))
+                rules.append(IgnoreRule(line))
     return rules
 
 

@@ -19,7 +19,7 @@ class StoredResult:
 
 
 def read_label(kind: type[T], text: str | bytes, what: str, *, versioned: bool = True) -> T:
-    """Fields that `kind` lacks are ignored. `what` names the mark in an error."""
+    """Fields that `kind` lacks are ignored. `what` names the label in an error."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError):

@@ -263,7 +263,7 @@ class Lifecycle:
             return
         if result["duration_seconds"] is not None:
             result["duration_seconds"] = round(result["duration_seconds"] + state.earlier_seconds, 3)
-        await billing.settle(self._task, backend, state, progress, result)
+        await billing.finalize(self._task, backend, state, progress, result)
         state.result, state.undelivered, state.curves = with_request(result, state), True, {}
         self._save()
         if progress.status and progress.status.has_live_resources:  # a sidecar or parameter server, say
@@ -276,8 +276,10 @@ class Lifecycle:
         if time.time() < state.not_before and not submission.passed_limit(state, time.time()):
             raise _Pause(state.not_before)
         failure = billing.refusal(state, self._policy)
-        variables = {} if failure else await self._events.job_variables(state, self.progress)
-        if failure := failure or await submission.submit(self._task, backend, state, self._code, self._save, variables):
+        if failure is None:
+            variables = await self._events.job_variables(state, self.progress)
+            failure = await submission.submit(self._task, backend, state, self._code, self._save, variables)
+        if failure:
             await self._fail(failure)
         else:
             state.stuck_since = None

@@ -112,9 +112,8 @@ class LogPump:
             if tail:
                 self._progress.findings[replica.name] = examine(shown)
                 keep_tail(self._progress, replica.name, tail)
-            if self._watch.logs and replica.name not in select(
-                self._watch.logs, inspection.replica_names(self._progress)
-            ):
+            selected = select(self._watch.logs, inspection.replica_names(self._progress))
+            if self._watch.logs and replica.name not in selected:
                 for text in tail:
                     self._log(f"[{replica.name}] {text}")
 

@@ -79,7 +79,7 @@ class JobObserver:
         watch = dataclasses.replace(self._watch, deadline=started_at + self._timeout, sla=sla)
         result: dict[str, Any] | None = None
         try:
-            result = await self._get_status(watch)
+            result = await self._result_if_ready(watch)
         except Unavailable as error:
             self._task.log(f"Target {watch.job.target!r} gave no answer, so we will ask again: {error}")
             watch = dataclasses.replace(watch, sleep_until=time.time() + PAUSE_SECONDS)
@@ -97,7 +97,7 @@ class JobObserver:
             raise SensorTimeout(f"The sensor's timeout passed. Job {watch.job.name} is left running.")
         return result or dataclasses.replace(watch, sla=sla)
 
-    async def _get_status(self, watch: Watch) -> dict[str, Any] | None:
+    async def _result_if_ready(self, watch: Watch) -> dict[str, Any] | None:
         task, progress, job = self._task, self.progress, watch.job
         backend, was_seen = await task.backend(job.target), progress.started_at is not None
         await outcomes.refresh(task, backend, watch, progress, self._masker)

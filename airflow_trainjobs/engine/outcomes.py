@@ -44,7 +44,7 @@ async def collect(
     fold_final_job(task, masker.text(found.final_job))
     outputs, metrics = clean_result(found.outputs, found.metrics, masker.result_text, masker.name)
     if patterns:
-        matched = await FinalMetrics(backend, job, patterns, progress, masker, task.log).settle()
+        matched = await FinalMetrics(backend, job, patterns, progress, masker, task.log).finalize()
         metrics |= clean_metrics(matched, masker.name)
     await inspection.complete_usage(backend, job, progress)
     details = clean_value(found.details)  # names and addresses, which masking would break

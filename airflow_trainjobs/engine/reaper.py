@@ -17,7 +17,7 @@ from airflow_trainjobs.engine.job_control import stop
 from airflow_trainjobs.engine.watcher import Connect
 
 STOP_SECONDS = 60
-SECOND_LOOK_SECONDS = 2
+RECHECK_SECONDS = 2
 AT_ONCE = 8
 
 
@@ -57,7 +57,7 @@ async def _reap_target(backend: Backend, tasks: Tasks, instance: str | None, dry
     judged = [(found, verdict(found)) for found in readable_jobs(listing)]
     if not dry_run and any(first.action == Action.STOP for _, first in judged):
         # A task also has no state for a moment when the scheduler takes it back from a dead executor.
-        await asyncio.sleep(SECOND_LOOK_SECONDS)
+        await asyncio.sleep(RECHECK_SECONDS)
         judged = [(found, verdict(found) if first.action == Action.STOP else first) for found, first in judged]
     slots = asyncio.Semaphore(AT_ONCE)
 

@@ -99,7 +99,10 @@ def _check_files(lines: list[str], files: CodeFiles, above: tuple[str, ...]) -> 
             asks |= is_filled and option == "--requirement"
             continue
         asks |= option in ("", "--editable", "--requirement")
-        if files.names and ";" not in line and _is_in_code(source := location(line)) and not files.has(source):
+        if not files.names or ";" in line:
+            continue
+        source = location(line)
+        if _is_in_code(source) and not files.has(source):
             raise BadConfig(
                 f"{where} names {source!r}, which is not in the job's code. Give a path from the code folder, "
                 "and check that exclude= and gitignore= do not leave it out."

@@ -9,7 +9,7 @@ from pathlib import Path
 from airflow_trainjobs.core.code_request import CodeRequest
 from airflow_trainjobs.core.errors import BadConfig
 from airflow_trainjobs.engine import code
-from airflow_trainjobs.engine.ignore import Rule, deciding_rule, git_ignores
+from airflow_trainjobs.engine.ignore import IgnoreRule, deciding_rule, git_ignores
 
 NAMED_FILES = 5
 
@@ -32,7 +32,7 @@ class Selection:
         self._honours_gitignore = request.gitignore
         self._command = " ".join(command)
         self._rules = [_rule(pattern) for pattern in request.exclude]
-        self._matched: set[Rule] = set()
+        self._matched: set[IgnoreRule] = set()
         self._environments: list[str] = []
 
     def files_in(self, folder: Path, root: Path, leave_out: Callable[[str], bool] | None = None) -> dict[str, Path]:
@@ -84,9 +84,9 @@ class Selection:
         return not re.search(rf"(?<![\w/.-])(\./)?{re.escape(path)}", self._command)  # as in `venv/bin/python train.py`
 
 
-def _rule(pattern: str) -> Rule:
+def _rule(pattern: str) -> IgnoreRule:
     try:
-        return Rule(pattern)
+        return IgnoreRule(pattern)
     except ValueError:
         raise BadConfig(
             f"exclude holds {pattern!r}, which is no pattern. Write it as in a .gitignore, such as 'data/' or '*.pt'."

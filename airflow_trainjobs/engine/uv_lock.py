@@ -34,7 +34,7 @@ def lock_lines(files: CodeFiles, path: str, extras: list[str]) -> list[str]:
         if lock["version"] != 1:
             raise BadConfig(f"{path} has version {lock['version']}, and we read 1. Name a file from `uv export`.")
         packages = lock.get("package", [])
-        roots = [package for package in packages if "." in map(package["source"].get, ("editable", "virtual"))]
+        roots = [package for package in packages if _is_root(package)]
         members = lock.get("manifest", {}).get("members", [])
         starts = roots or [package for package in packages if package["name"] in members]
         if not starts:
@@ -50,6 +50,11 @@ def lock_lines(files: CodeFiles, path: str, extras: list[str]) -> list[str]:
                 options += _index_options(path, package)
                 lines.append(_line(files, path, package, _marker(clauses)))
         return [*dict.fromkeys(options), *lines]
+
+
+def _is_root(package: Package) -> bool:
+    source = package["source"]
+    return source.get("editable") == "." or source.get("virtual") == "."
 
 
 def _check_current(files: CodeFiles, path: str, root: Package) -> None:

@@ -37,27 +37,27 @@ class TrainJobHook(BaseHook):
         self.target = target
 
     def check(self) -> list[CheckResult]:
-        """Try the target's credentials, permissions and workspace. Each finding has `subject`, `ok` and `message`."""
+        """Try the target's credentials, permissions and workspace. Each result has `subject`, `ok` and `message`."""
         from airflow_trainjobs.engine.backend import CheckResult
         from airflow_trainjobs.engine.billing import read_prices
 
         try:
             with self._open() as (runner, backend):
-                findings = runner.run(backend.check())
+                results = runner.run(backend.check())
                 try:
                     read_prices(backend)
                 except BadConfig as error:
-                    findings.append(CheckResult("price", False, str(error)))
+                    results.append(CheckResult("price", False, str(error)))
                 if backend.target.warning:
-                    findings.append(CheckResult("extra", not backend.target.refuses_jobs, backend.target.warning))
-                return findings
+                    results.append(CheckResult("extra", not backend.target.refuses_jobs, backend.target.warning))
+                return results
         except (TrainJobError, Unavailable) as error:
             return [CheckResult("connection", False, str(error))]
 
     def list_jobs(self) -> list[dict[str, Any]]:
         """The jobs that any Airflow submitted here, oldest first.
 
-        One whose marks cannot be read has the state `unreadable`, a `problem`, and None for the rest.
+        One whose labels cannot be read has the state `unreadable`, a `problem`, and None for the rest.
         """
         from airflow_trainjobs.engine.backend import UnreadableJob, readable_jobs
 

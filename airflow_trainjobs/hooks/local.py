@@ -20,5 +20,5 @@ class LocalHook(BaseHook):
     def test_connection(self) -> tuple[bool, str]:
         from airflow_trainjobs.hooks.jobs import TrainJobHook
 
-        findings = TrainJobHook(self.conn_id).check()
-        return all(finding.ok for finding in findings), " ".join(finding.message for finding in findings)
+        results = TrainJobHook(self.conn_id).check()
+        return all(result.ok for result in results), " ".join(result.message for result in results)

@@ -39,7 +39,7 @@ class RayHook(BaseHook):
                 from airflow_trainjobs.backends.ray.checks import check_connection
 
                 ray = cast("RayBackend", backend)
-                finding = await check_connection(ray.client, ray.endpoint.url)
+                result = await check_connection(ray.client, ray.endpoint.url)
         except TrainJobError as error:
             return False, str(error)
-        return finding.ok, finding.message
+        return result.ok, result.message

@@ -10,7 +10,7 @@ from airflow.providers.standard.operators.hitl import ApprovalOperator
 
 from airflow_trainjobs.core import serving_arguments
 from airflow_trainjobs.core.errors import BadConfig, TrainJobError
-from airflow_trainjobs.core.serving_arguments import DEFAULT_SERVER, Model
+from airflow_trainjobs.core.serving_arguments import DEFAULT_SERVER, CandidateModel
 from airflow_trainjobs.exceptions import for_airflow
 from airflow_trainjobs.operators.serving_base import TakesResults, parse_target
 
@@ -77,7 +77,7 @@ class ApproveModelOperator(TakesResults, ApprovalOperator):
         return super().execute(context)
 
 
-def comparison(candidate: Model, serving: dict[str, Any] | None, asset: str) -> str:
+def comparison(candidate: CandidateModel, serving: dict[str, Any] | None, asset: str) -> str:
     """Markdown. An evaluation's score for the serving model goes before the one stored with it."""
     from airflow_trainjobs.hooks.asset_events import shown_uri
 
@@ -88,7 +88,7 @@ def comparison(candidate: Model, serving: dict[str, Any] | None, asset: str) -> 
     rows = [["", "Candidate", f"Serving: version {serving['version']}" if serving else "Nothing serves yet"]]
     rows.append(["---"] * 3)
     for name in dict.fromkeys([*ours, *stored]):
-        if name in fair or name.removeprefix("current_") == name or name in ours:
+        if name in fair or name in ours or not name.startswith("current_"):
             theirs = f"{_number(fair, name)} (same data)" if name in fair else _number(stored, name)
             rows.append([_text(name), _number(ours, name), theirs])
     rows.append(["Job", _text(candidate.job), _text(serving and serving["job"])])

@@ -11,25 +11,25 @@ from typing import Any
 
 from airflow_trainjobs.compat.outages import patiently
 from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable
-from airflow_trainjobs.core.serving_arguments import Model
+from airflow_trainjobs.core.serving_arguments import CandidateModel
 from airflow_trainjobs.core.uris import as_path, is_remote
 from airflow_trainjobs.targets import find_target, open_backend
 
 _REGISTRY = "models:/"
 
 
-def tracking_of(model: Model, target: str, tracking: str | None) -> str | None:
+def tracking_of(model: CandidateModel, target: str, tracking: str | None) -> str | None:
     """The task's own connection, or that of the model's job, or the target's."""
     with contextlib.suppress(TrainJobError, Unavailable):  # the roll-out says what is wrong with the target
         return tracking or model.mlflow.get("conn_id") or find_target(target).defaults.get("tracking")
     return None
 
 
-def is_in_registry(model: Model) -> bool:
+def is_in_registry(model: CandidateModel) -> bool:
     return model.uri.startswith(_REGISTRY)
 
 
-def looked_up(model: Model, conn_id: str | None) -> tuple[Model, str]:
+def looked_up(model: CandidateModel, conn_id: str | None) -> tuple[CandidateModel, str]:
     """With what MLflow knows of it, and where its files are."""
     if not is_in_registry(model):
         is_tracked_there = model.mlflow.get("conn_id") == conn_id
@@ -40,9 +40,8 @@ def looked_up(model: Model, conn_id: str | None) -> tuple[Model, str]:
 
     found = registry.look_up(conn_id, model.uri)
     origin = {"run_id": found.run_id, "name": found.name, "version": found.version}
-    return Model(
-        f"{_REGISTRY}{found.name}/{found.version}", found.metrics | model.metrics, None, model.scored, origin
-    ), found.uri
+    pinned = f"{_REGISTRY}{found.name}/{found.version}"
+    return CandidateModel(pinned, found.metrics | model.metrics, scored=model.scored, mlflow=origin), found.uri
 
 
 @contextlib.contextmanager

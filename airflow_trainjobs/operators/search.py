@@ -156,9 +156,8 @@ class TrialOperator(TrainJobOperator):
     def _translate_for(self, context: Mapping[str, Any]) -> dict[str, Any]:
         values, args = self._report.values if self._report else {}, read_structure(self.args)
         if is_list(args):
-            return {
-                "args": [*args, *build_command(None, values, (parse_text(self._given()["arg_style"]) or "").lower())]
-            }
+            arg_style = (parse_text(self._given()["arg_style"]) or "").lower()
+            return {"args": [*args, *build_command(None, values, arg_style)]}
         if isinstance(args, Mapping) or is_unset(args):
             return {"args": {**(args or {}), **values}}
         return {}  # parsing says what is wrong with it
@@ -216,9 +215,11 @@ class TrialOperator(TrainJobOperator):
         with contextlib.suppress(Exception):
             progress = patiently(task_api.load_progress, ti)
             points = progress.curves[metric].points if progress and metric in progress.curves else []
-            report.curve = points[:: -(1 + len(points) // _REPORTED_POINTS)][::-1]
+            stride = 1 + len(points) // _REPORTED_POINTS
+            report.curve = points[::-stride][::-1]  # thinned from the end, so that the last point stays
             report.score = finite(read_number(metrics.get(metric)))
-            report.reported = sorted({*metrics, *(progress.metrics if progress else ())}, key=metric.__ne__)[:20]
+            names = {*metrics, *(progress.metrics if progress else ())}
+            report.reported = sorted(names, key=lambda name: name != metric)[:20]  # the search's own metric first
             patiently(ti.xcom_push, TRIAL_KEY, report.to_json())
 
 

@@ -16,7 +16,7 @@ from airflow_trainjobs.core import serving_arguments
 from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable
 from airflow_trainjobs.core.keys import DEPLOYMENT_KEY
 from airflow_trainjobs.core.notes import DeploymentNote
-from airflow_trainjobs.core.serving_arguments import Model
+from airflow_trainjobs.core.serving_arguments import CandidateModel
 from airflow_trainjobs.core.values import is_unset, parse_flag, parse_text
 from airflow_trainjobs.exceptions import for_airflow
 
@@ -56,7 +56,7 @@ class TakesResults(TextKeepingOperator):
         is_result = content is self.model or content is self.metrics
         return super().render_template(fresh_only(content) if is_result else content, *args, **kwargs)
 
-    def read_candidate(self) -> Model:
+    def read_candidate(self) -> CandidateModel:
         if self._wants_metrics and is_unset(self.metrics):
             raise BadConfig("metrics is empty. Give the result of a task that has succeeded, such as evaluate.output.")
         return serving_arguments.with_metrics(serving_arguments.parse_model(self.model), self.metrics)
@@ -133,7 +133,7 @@ class ServingOperator(TextKeepingOperator):
     def _roll_out(
         self, context: Context, given: dict[str, Any], waited: Waited | None, step: Callable[[Rollout], Awaitable[Any]]
     ) -> Any:
-        from airflow_trainjobs.engine.serving.rollout import Rollout, patiently
+        from airflow_trainjobs.engine.serving.rollout import Rollout, retry_outages
         from airflow_trainjobs.engine.serving.watch import ServerWatch
         from airflow_trainjobs.targets import open_serving
 
@@ -141,7 +141,7 @@ class ServingOperator(TextKeepingOperator):
 
         async def run() -> Any:
             async with contextlib.AsyncExitStack() as stack:
-                host = await patiently(
+                host = await retry_outages(
                     lambda: stack.enter_async_context(open_serving(target)), target, self.log.info, 1
                 )
                 patience = WORKER_SECONDS if given["deferrable"] else float("inf")

@@ -256,9 +256,8 @@ class WorkerTask(TaskContext):
         except asyncio.CancelledError:
             current.uncancel()
             if self._watch:
-                deferring.before_worker_exits(
-                    self._stop_job_if_unwanted
-                )  # again, for a submit that was still on its way
+                # Again as the worker exits, for a submit that was still on its way.
+                deferring.before_worker_exits(self._stop_job_if_unwanted)
                 await self._stop_if_unwanted(self._watch)
             raise RuntimeError("The worker was told to stop. A retry reattaches to the job if it lives.") from None
         finally:

@@ -21,7 +21,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_trainjobs.core.errors import BadConfig, TrainJobError
-from airflow_trainjobs.core.patch import merge
+from airflow_trainjobs.core.patch import apply_patches
 from airflow_trainjobs.core.registry import declarations
 from airflow_trainjobs.core.spec import Owner
 from airflow_trainjobs.engine.backend import Backend
@@ -47,10 +47,7 @@ class Deployment:
 
     def patched(self, rendered: Any, *names: str) -> Any:
         """Apply the patches filed under a backend's or kind's names, in that order."""
-        for name in names:
-            if name in self.patch:
-                rendered = merge(rendered, self.patch[name])
-        return rendered
+        return apply_patches(rendered, self.patch, names)
 
 
 @dataclass(frozen=True, kw_only=True)

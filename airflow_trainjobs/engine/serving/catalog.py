@@ -83,9 +83,9 @@ def _state(model: dict[str, Any], number: int, item: dict[str, Any]) -> str:
     for role, state in (("current", "serving"), ("pending", "pending")):
         if model[role] == number:
             return state
-    for mark in ("removed", "rolled_back"):
-        if item.get(mark):
-            return mark
+    for flag in ("removed", "rolled_back"):
+        if item.get(flag):
+            return flag
     return "withdrawn" if item["state"] == "withdrawn" else "replaced"
 
 

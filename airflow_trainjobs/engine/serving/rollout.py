@@ -14,7 +14,7 @@ from airflow_trainjobs.core import codec
 from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable
 from airflow_trainjobs.core.values import format_seconds
 from airflow_trainjobs.engine.serving.backend import AppSpec, Deployment, Phase, Readiness, ServerSpec, ServingBackend
-from airflow_trainjobs.engine.serving.watch import ServerFollower, ServerWatch, get_status
+from airflow_trainjobs.engine.serving.watch import ServerFollower, ServerWatch, get_readiness
 
 OUTAGE_SECONDS = 300
 # By now the task that published a version has had its chance to settle it, and may have died.
@@ -57,7 +57,7 @@ class Skipped(NamedTuple):
     promotions: list[Promotion]
 
 
-async def patiently(call: Callable[[], Awaitable[T]], target: str, log: Callable[[str], object], pause: float) -> T:
+async def retry_outages(call: Callable[[], Awaitable[T]], target: str, log: Callable[[str], object], pause: float) -> T:
     def complain(attempt: tenacity.RetryCallState) -> None:
         log(f"{target} does not answer ({attempt.outcome and attempt.outcome.exception()}). Asking again.")
 
@@ -78,7 +78,9 @@ async def ask_repository(
     host: ServingBackend, server: ServerSpec, request: dict[str, Any], log: Callable[[str], object]
 ) -> dict[str, Any]:
     whole, source = {**request, "model_name": server.model_name}, request.get("files_here") or request.get("source")
-    reply = await patiently(lambda: host.repository(server, whole, source), host.target.name, log, host.poll_seconds)
+    reply = await retry_outages(
+        lambda: host.repository(server, whole, source), host.target.name, log, host.poll_seconds
+    )
     if reply["outcome"] == "refused":
         raise BadConfig(reply["message"])
     if reply.get("warning"):
@@ -105,7 +107,7 @@ class Rollout:
         if waited is None:
             self._note_unused(server)
         else:
-            waited = await self._look_again(waited)
+            waited = await self._recheck(waited)
         while waited is None or waited.watch.model_version is None:
             step = await self._publish(server, request)
             if isinstance(step, Skipped):
@@ -136,12 +138,12 @@ class Rollout:
     async def page(self, app: AppSpec, waited: Waited | None = None) -> Served | ServerWatch:
         if waited is None:
             self._note_unused(app)
-            await self._patiently(lambda: self.host.deploy_app(app))
+            await self._retry_outages(lambda: self.host.deploy_app(app))
             watch = ServerWatch(app, time.time() + self.host.ready_seconds)
             if (waited := await self._wait(watch)) is None:
                 return watch
         else:
-            waited = await self._look_again(waited)
+            waited = await self._recheck(waited)
         if waited.readiness.phase is not Phase.READY:
             if not waited.readiness.is_unknown:
                 with contextlib.suppress(Unavailable, TrainJobError):  # the failure itself matters more
@@ -149,11 +151,11 @@ class Rollout:
             raise self._failure(f"The page for {app.model_name}", waited.readiness)
         return Served(waited.readiness.url)
 
-    async def _look_again(self, waited: Waited) -> Waited:
+    async def _recheck(self, waited: Waited) -> Waited:
         """The triggerer may have been cut off from a server that answers."""
         if waited.readiness.phase is Phase.READY:
             return waited
-        now = await get_status(self.host, waited.watch)
+        now = await get_readiness(self.host, waited.watch)
         return Waited(waited.watch, now) if now.phase is Phase.READY else waited
 
     def _note_unused(self, spec: Deployment) -> None:
@@ -176,10 +178,10 @@ class Rollout:
             deploy, news = self.host.deploy_server, "Published" if is_pending else "This model is already"
         self.log(f"{news} version {version} of {server.model_name}")
         try:
-            revision = await self._patiently(lambda: deploy(server, version))
+            revision = await self._retry_outages(lambda: deploy(server, version))
         except TrainJobError as error:
             # An earlier try may have deployed it, and a target that refuses even a look has not judged it.
-            if reply.get("is_repeat") or (await get_status(self.host, ServerWatch(server, 0, version))).is_unknown:
+            if reply.get("is_repeat") or (await get_readiness(self.host, ServerWatch(server, 0, version))).is_unknown:
                 raise Unavailable(str(error)) from None
             if is_pending:
                 await self._finalize(server, version, answered=False)
@@ -191,7 +193,7 @@ class Rollout:
 
     async def _pause_for_turn(self, server: ServerSpec, busy: dict[str, Any]) -> float:
         if busy["age"] > ABANDONED_SECONDS:
-            phase, message, _, is_unknown = await get_status(self.host, ServerWatch(server, 0, busy["version"]))
+            phase, message, _, is_unknown = await get_readiness(self.host, ServerWatch(server, 0, busy["version"]))
             if is_unknown and busy["overdue"]:
                 raise Unavailable(message)
             # A server that its task has yet to deploy looks failed too, so that verdict needs far longer.
@@ -216,8 +218,8 @@ class Rollout:
         is_over = readiness.phase is not Phase.WAITING or watch.until <= self.hand_over_at
         return Waited(watch, readiness) if is_over else None
 
-    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        return await patiently(call, self.host.target.name, self.log, self.host.poll_seconds)
+    async def _retry_outages(self, call: Callable[[], Awaitable[T]]) -> T:
+        return await retry_outages(call, self.host.target.name, self.log, self.host.poll_seconds)
 
     def _failure(self, what: str, readiness: Readiness, after: str = "") -> TrainJobError:
         where = f"on {self.host.target.name}"

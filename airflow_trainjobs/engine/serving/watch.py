@@ -66,7 +66,7 @@ def _unknown(target: str, error: Exception) -> Readiness:
     return Readiness(Phase.WAITING, f"{target} does not answer ({error})", is_unknown=True)
 
 
-async def get_status(host: ServingBackend, watch: ServerWatch) -> Readiness:
+async def get_readiness(host: ServingBackend, watch: ServerWatch) -> Readiness:
     try:
         if isinstance(watch.spec, AppSpec):
             return await host.app_status(watch.spec)
@@ -108,7 +108,7 @@ class ServerFollower:
         self._previous = self._latest
         try:
             self._host = self._host or await self._connection.enter_async_context(self._connect(self._target))
-            self._latest = await get_status(self._host, self._watch)
+            self._latest = await get_readiness(self._host, self._watch)
         except (Unavailable, TrainJobError) as error:
             self._latest = _unknown(self._target, error)
         if self._latest.phase is Phase.WAITING and self._latest.message != self._previous.message:

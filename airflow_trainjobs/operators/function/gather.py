@@ -190,12 +190,9 @@ class Gathered:
             for node in syntax.within_scope(statement):
                 if getattr(node, "attr", None) in _ABOUT_THE_MACHINE:
                     return True
-                is_new = isinstance(node, ast.Name) and node.id not in seen
-                if (
-                    isinstance(node, ast.Name)
-                    and is_new
-                    and self._asks_the_machine(node.id, scope.owner(node.id), seen)
-                ):
+                if not isinstance(node, ast.Name) or node.id in seen:
+                    continue
+                if self._asks_the_machine(node.id, scope.owner(node.id), seen):
                     return True
         return False
 

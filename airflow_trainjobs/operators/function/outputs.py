@@ -54,8 +54,8 @@ class _ForXCom(Joiner):
 
 
 def _is_kind(made: type, kind: str) -> bool:
-    marks = {"dataclass": "__dataclass_fields__", "attrs": "__attrs_attrs__", "pydantic": "model_validate"}
-    return hasattr(made, marks.get(kind, "deserialize"))
+    attributes = {"dataclass": "__dataclass_fields__", "attrs": "__attrs_attrs__", "pydantic": "model_validate"}
+    return hasattr(made, attributes.get(kind, "deserialize"))
 
 
 def publish_outputs(

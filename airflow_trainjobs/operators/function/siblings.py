@@ -6,7 +6,7 @@ import ast
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from airflow_trainjobs.core.errors import BadConfig
@@ -47,8 +47,9 @@ class Siblings:
             spec = importlib.util.find_spec(top)
         except (ImportError, ValueError):
             return None
-        paths = spec and (spec.submodule_search_locations or [spec.origin or ""])
-        for path in paths or ():
+        if spec is None:
+            return None
+        for path in spec.submodule_search_locations or [spec.origin or ""]:
             root = Path(path).parent
             real = root.resolve()
             is_near = any(real.is_relative_to(place) or place.is_relative_to(real) for place in self._places)
@@ -123,8 +124,10 @@ class Siblings:
 def _imports_that_run(node: ast.AST) -> Iterator[Import]:
     if isinstance(node, Import):
         yield node
-    is_for_typing = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
-    for child in node.orelse if isinstance(node, ast.If) and is_for_typing else ast.iter_child_nodes(node):
+    children: Iterable[ast.AST] = ast.iter_child_nodes(node)
+    if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
+        children = node.orelse
+    for child in children:
         yield from _imports_that_run(child)
 
 

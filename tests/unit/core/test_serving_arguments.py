@@ -108,7 +108,9 @@ def test_a_patch_that_default_args_also_gives_to_jobs_is_accepted():
 
 def test_a_misspelt_gate_metric_is_an_error_and_not_a_skip():
     with pytest.raises(BadConfig, match="Did you mean 'accuracy'"):
-        serving_arguments.check_gate_applies({"metric": "acuracy"}, serving_arguments.Model("/out", {"accuracy": 1}))
+        serving_arguments.check_gate_applies(
+            {"metric": "acuracy"}, serving_arguments.CandidateModel("/out", {"accuracy": 1})
+        )
 
 
 @settings(derandomize=True, database=None, deadline=None)
