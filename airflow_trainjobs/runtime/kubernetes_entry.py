@@ -15,6 +15,7 @@ from typing import Any
 from . import kubernetes_mpi, kubernetes_ray
 from .bootstrap.console import log
 from .bootstrap.folders import make_common_folder
+from .bootstrap.launch import STOPPED
 from .bootstrap.replica import run
 from .bootstrap.report import LINE_BYTES, print_result
 from .bootstrap.stage import folders_in_environment
@@ -79,7 +80,7 @@ def has_run_before(scratch: Path) -> bool:
     if not held.exists():
         # A pod keeps only its last crash, so that one is left in sight until the task has seen it.
         held.touch()
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
         time.sleep(HOLD_SECONDS)
     return True
 

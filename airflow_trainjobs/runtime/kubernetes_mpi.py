@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from .bootstrap.console import log, write
+from .bootstrap.launch import STOPPED
 from .bootstrap.replica import run
 from .mpi_output import whole_lines
 
@@ -73,9 +74,9 @@ def _run_worker(config: dict[str, Any], scratch: Path) -> int:
         except OSError as error:
             log(f"the MPI Operator reaches workers by SSH, so the image needs {SSHD}: {error.strerror}")
     code, _ = run({**config, "command": _step("hold", scratch)})
-    if code == 128 + signal.SIGTERM:
+    if code == STOPPED:
         return code
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
     _write(scratch / _ENDED, code)
     while True:
         signal.pause()
@@ -151,13 +152,16 @@ def join_lines(_scratch: Path, _words: list[str]) -> int:
 
 
 def launch_command(words: list[str], hostfile: Path) -> list[str]:
-    if Path(words[0]).name == "horovodrun":
+    program, *arguments = words
+    if Path(program).name == "horovodrun":
         # Left alone, it would use Gloo, and only this node.
-        has_hosts = any(word.partition("=")[0] in ("-H", "--hosts", "-hostfile", "--hostfile") for word in words)
-        added = ([] if "--mpi" in words else ["--mpi"]) + ([] if has_hosts else ["--hostfile", str(hostfile)])
-        return [words[0], *added, *words[1:]]
-    if Path(words[0]).name in ("mpirun", "mpiexec", "orterun"):
-        return [words[0], *([] if {"--tag-output", "-tag-output"} & set(words) else ["--tag-output"]), *words[1:]]
+        added = [] if "--mpi" in arguments else ["--mpi"]
+        if not any(word.partition("=")[0] in ("-H", "--hosts", "-hostfile", "--hostfile") for word in arguments):
+            added += ["--hostfile", str(hostfile)]
+        return [program, *added, *arguments]
+    if Path(program).name in ("mpirun", "mpiexec", "orterun"):
+        is_tagged = "--tag-output" in arguments or "-tag-output" in arguments
+        return words if is_tagged else [program, "--tag-output", *arguments]
     if _calls_mpirun(words):
         return words
     # Binding a rank to one core would starve its data loaders.

@@ -64,7 +64,7 @@ class _Lead:
     def wait(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
         began = heard_at = time.monotonic()
-        has_said = False
+        has_logged = False
         while len(self._done) < self._count:
             now, left = time.monotonic(), self._count - len(self._done)
             if self._open:
@@ -72,9 +72,9 @@ class _Lead:
             elif now - heard_at > PATIENCE_SECONDS:
                 log(f"no word came from {left} of the workers on port {PORT}, so this replica ends without them")
                 return
-            if not has_said and now - began > 5:
+            if not has_logged and now - began > 5:
                 log(f"the program has ended here, and the job waits for {left} of its workers")
-                has_said = True
+                has_logged = True
             time.sleep(0.1)
 
 

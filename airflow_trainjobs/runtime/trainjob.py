@@ -204,7 +204,7 @@ def _stop_listening() -> None:
         signal.signal(signal.SIGTERM, handler.previous or signal.SIG_DFL)
 
 
-class _Stop:
+class _StopAgreement:
     """Decides at which call the answer turns True.
 
     A collective in each step would make the CPU wait for the GPU, and would hang if one rank alone asked. So each rank
@@ -230,7 +230,7 @@ class _Stop:
             if self._last_call == math.inf:
                 self._follow_group()
                 if self.is_told():
-                    self._look()
+                    self._poll_store()
                     if self._last_call == math.inf:  # alone, or cut off from the others
                         self._last_call = 0
             self._calls += 1
@@ -255,7 +255,7 @@ class _Stop:
             return
         self._group, self._groups, self._calls = weakref.ref(group), self._groups + 1, 0
         self._is_watching = group.size() > 1
-        self._look(is_new=True)
+        self._poll_store(is_new=True)
         if self._is_watching and not self._thread:
             self._thread = threading.Thread(target=self._watch, name="trainjob-stop", daemon=True)
             self._thread.start()
@@ -263,9 +263,9 @@ class _Stop:
 
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            self._look()
+            self._poll_store()
 
-    def _look(self, *, is_new: bool = False) -> None:
+    def _poll_store(self, *, is_new: bool = False) -> None:
         if not self._is_watching:
             return
         try:
@@ -310,11 +310,11 @@ def _reset_in_child() -> None:
     """A pool or a data loader ends its workers with SIGTERM, and they have no part in the group."""
     global _STOP
     _stop_listening()
-    _STOP = _Stop("child")
+    _STOP = _StopAgreement("child")
     group = _process_group()
     _STOP._group = weakref.ref(group) if group is not None else None
 
 
-_STOP = _Stop("trainjob")
+_STOP = _StopAgreement("trainjob")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_in_child)

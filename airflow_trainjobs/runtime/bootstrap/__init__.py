@@ -23,6 +23,7 @@ makes the config from a job's spec, and a platform's entry adds what only that p
     limits           `stall` and `idle` in seconds, and `deadline`. The stacks are printed as one draws near.
     no_autolog       report nothing of what training libraries log
     stop_grace       seconds that the program has to end in, once we get SIGTERM
+    leaves_background  on success, what the program left running is for the platform to stop
     keep_files       patterns of files that rank 0 copies into the output, on success
     scratch          a folder for this replica's downloads and packages (default: a temporary one)
     output_files     name -> path, read on success by rank 0

@@ -119,7 +119,9 @@ def main(pause: float) -> None:
             rows = []
         print(json.dumps(rows), flush=True)
         wait = max(pause, (_cpu_seconds() - cpu_before) / CPU_SHARE)
-        if select.select([sys.stdin], [], [], min(1, pause) if time.monotonic() < began + FIRST_SECONDS else wait)[0]:
+        if time.monotonic() < began + FIRST_SECONDS:
+            wait = min(1, pause)
+        if select.select([sys.stdin], [], [], wait)[0]:
             return
 
 

@@ -20,7 +20,7 @@ EVALUATING_CORES = 0.5
 EVALUATION_PATIENCE = 4  # a pause in which the CPU works may last this many times as long
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     utilization: float | None
     memory_traffic: float | None
     memory: float | None
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
     watts_limit: float | None
 
 
-def verdict(gpu: Reading) -> str | None:
+def verdict(gpu: GpuReading) -> str | None:
     """None if the figures do not tell."""
     if gpu.utilization is None:
         return None
@@ -58,7 +58,7 @@ class Probe:
         os.set_blocking(process.stdout.fileno(), False)
         self._rest = b""
 
-    def take(self) -> list[list[Reading]]:
+    def take(self) -> list[list[GpuReading]]:
         """The readings since the last call. One with no GPUs in it has failed."""
         try:
             data = os.read(self._process.stdout.fileno(), 2**16)
@@ -67,7 +67,7 @@ class Probe:
         if not data:
             return [[]]
         *lines, self._rest = (self._rest + data).split(b"\n")
-        return [[Reading(*row) for row in json.loads(line)] for line in lines if line.startswith(b"[")]
+        return [[GpuReading(*row) for row in json.loads(line)] for line in lines if line.startswith(b"[")]
 
     def close(self) -> None:
         self._process.stdin.close()
@@ -79,7 +79,7 @@ class Probe:
 class GpuMeter:
     def __init__(self, long_idle: float) -> None:
         """Only stretches of `long_idle` seconds or more count towards the time spent idle."""
-        self.latest: list[Reading] = []
+        self.latest: list[GpuReading] = []
         self.idle: float | None = None  # seconds since they last worked, less the excused; None while unknown
         self.has_worked = False
         self._long_idle = long_idle
@@ -93,7 +93,7 @@ class GpuMeter:
         self._peak: float | None = None
         self._has_held_memory = False
 
-    def add(self, gpus: list[Reading], now: float) -> None:
+    def add(self, gpus: list[GpuReading], now: float) -> None:
         self.latest = gpus
         self._fresh |= {verdict(gpu) for gpu in gpus} or {None}
         for number, gpu in enumerate(gpus):
@@ -104,10 +104,12 @@ class GpuMeter:
         if gpus and all(gpu.utilization is not None for gpu in gpus):
             share = sum(0 if verdict(gpu) == STUCK else gpu.utilization or 0 for gpu in gpus) / len(gpus)
             seconds = min(now - self._read_at, STALE_SECONDS) if self._readings else 1
-            self._work_seconds, self._seconds = self._work_seconds + share * seconds, self._seconds + seconds
+            self._work_seconds += share * seconds
+            self._seconds += seconds
             self._recent.append(share)
-            if share or self._since_first_work[0]:
-                self._since_first_work = (self._since_first_work[0] + 1, self._since_first_work[1] + share)
+            readings, work = self._since_first_work
+            if share or readings:
+                self._since_first_work = (readings + 1, work + share)
             if share:
                 self._while_working = self._since_first_work
             self._readings += 1

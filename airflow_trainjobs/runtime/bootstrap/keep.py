@@ -32,9 +32,10 @@ def keep_files(patterns: list[str], before: dict[str, int] | None) -> bool:
     kept = {name for names in matches.values() for name in names}
     left = sorted(set(written) - kept)
     unmatched = [pattern for pattern, names in matches.items() if not names]
+    if unmatched:
+        kept.update(left)  # a mistyped pattern must not cost the model that it was meant for
     try:
-        # A mistyped pattern must not cost the model that it was meant for.
-        for name in kept.union(left) if unmatched else kept:
+        for name in kept:
             _copy(folder / name, Path(os.environ["TRAINJOB_OUTPUT_DIR"], name))
     except (OSError, KeyError) as error:
         log(f"keep_files could not be copied into the output folder: {error!r}")

@@ -80,7 +80,8 @@ class Launch:
             failures = [ended if ended > 0 else 128 - ended for ended in codes.values() if ended]
             if failures and not code:
                 # What fails once it was told to stop has no fault of its own to show.
-                code, failed_at = STOPPED if self._told_at or was_told() else failures[0], time.monotonic()
+                code = STOPPED if self._told_at or was_told() else failures[0]
+                failed_at = time.monotonic()
                 self.failed_at = None if code == STOPPED else time.time()
             if live and not stop and (code or self._told_at):
                 stop = Stop(live)

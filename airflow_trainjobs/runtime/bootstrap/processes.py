@@ -24,7 +24,7 @@ def status_fields(pid: int) -> list[str]:
 
 
 def is_alive(pid: int) -> bool:
-    return status_fields(pid)[:1] not in ([], ["Z"], ["X"])
+    return state_of(pid) not in ("", "Z", "X")
 
 
 def state_of(pid: int) -> str:
@@ -105,11 +105,16 @@ def kill_trees(leaders: list[int]) -> None:
     send([-leader for leader in leaders], signal.SIGKILL)
 
 
+def _start_time(pid: int) -> str:
+    """Empty once the process has gone."""
+    return "".join(status_fields(pid)[19:20])
+
+
 def _guard() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    started = {int(line): status_fields(int(line))[19:20] for line in sys.stdin}
+    started = {int(line): _start_time(int(line)) for line in sys.stdin}
     # One may have ended long ago, and its id have gone to a stranger.
-    kill_trees([pid for pid, at in started.items() if status_fields(pid)[19:20] in ([], at)])
+    kill_trees([pid for pid, at in started.items() if _start_time(pid) in ("", at)])
 
 
 if __name__ == "__main__":

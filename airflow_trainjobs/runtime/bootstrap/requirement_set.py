@@ -85,7 +85,8 @@ class RequirementSet:
 
     def _note_files(self, path: Path) -> None:
         """A wheel that is built again keeps its name."""
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        files = sorted(path.iterdir()) if path.is_dir() else [path]
+        for file in files:
             if not file.is_file():
                 continue
             if Path.cwd() in file.absolute().parents:  # unpacked for this job, so its time says nothing

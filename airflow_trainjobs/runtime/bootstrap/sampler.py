@@ -111,7 +111,9 @@ class Sampler:
             self._dump(why)
 
     def _read_gpus(self, now: float) -> None:
-        for reading in self._probe.take() if self._probe else []:
+        if not self._probe:
+            return
+        for reading in self._probe.take():
             self._gpus.add(reading, now)
             if not (self._has_complained or any(gpu.utilization is not None for gpu in reading)):
                 self._has_complained = True

@@ -92,7 +92,9 @@ def _shorten(frames: list[Frame]) -> list[Frame]:
     for file, line, function in frames:
         if function == "_bootstrap" and file.endswith("multiprocessing/process.py"):
             break  # the rest is where its parent was when it forked
-        file = re.sub(r"^.*/(?=(site|dist)-packages/)", "", file[len(here) :] if file.startswith(here) else file)
+        if file.startswith(here):
+            file = file[len(here) :]
+        file = re.sub(r"^.*/(?=(site|dist)-packages/)", "", file)
         kept.append([file[-120:], line, function[:50]])
     # The program's own frames are the outermost, and may lie under many of a library's.
     return kept if len(kept) <= MOST_FRAMES else kept[: MOST_FRAMES // 2] + kept[-MOST_FRAMES // 2 :]

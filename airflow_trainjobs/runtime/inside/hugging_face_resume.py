@@ -77,8 +77,8 @@ def _lacks_files(folder: Path) -> bool:
     if all(name.startswith(("training_args", "optimizer", "scheduler", "scaler", "rng_state")) for name in weights):
         return True
     # The Trainer would silently start a new optimizer. With `save_only_model` there is none of the three.
-    has = [any(part in name for name in names) for part in ("optimizer", "scheduler", "rng_state")]
-    return any(has) and not (has[0] and has[1])
+    saved = {part for part in ("optimizer", "scheduler", "rng_state") if any(part in name for name in names)}
+    return bool(saved) and not {"optimizer", "scheduler"} <= saved
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -6,7 +6,7 @@ import functools
 import threading
 from typing import Any
 
-from .reporter import REPORTER, Pace, guarded
+from .reporter import REPORTER, ReportPace, guarded
 
 
 class ReportCallback:
@@ -18,7 +18,7 @@ class ReportCallback:
         super().__init__()
         self._supports_tf_logs = True  # else Keras 2 waits for the GPU after each batch
         self._lock = threading.Lock()  # Keras 3 calls the hooks of batches from a pool, in any order
-        self._pace = Pace()
+        self._pace = ReportPace()
         self._is_fitting = False
         self._epoch = self._batches = self._epoch_batches = self._step = 0
 

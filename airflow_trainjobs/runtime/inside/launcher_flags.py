@@ -141,7 +141,10 @@ def _deepspeed(call: Call, layout: Layout) -> Placement:
         if layout.processes == 1:
             return Placement(flags, {})
         if not given.keys() & {"num_gpus", "include", "exclude"}:
-            flags.update({"include": f"localhost:{','.join(devices)}"} if layout.gpus else {"num_gpus": str(count)})
+            if layout.gpus:
+                flags["include"] = f"localhost:{','.join(devices)}"
+            else:
+                flags["num_gpus"] = str(count)
             flags["num_nodes"] = None
         return Placement(flags, variables)
     if "no_ssh" in given and "hostfile" in given:

@@ -15,7 +15,7 @@ from .. import trainjob
 from .autolog import is_on
 from .imports import harmless, log
 from .lightning_group import check_group
-from .reporter import REPORTER, Pace, guarded
+from .reporter import REPORTER, ReportPace, guarded
 from .stopping import STOPPED, checkpoint_folder, is_in_checkpoint_folder, listening
 
 _FITS = "_trainjobs_fit_number"  # an attribute of the Trainer, so that it reaches processes that are spawned
@@ -23,7 +23,7 @@ _FITS = "_trainjobs_fit_number"  # an attribute of the Trainer, so that it reach
 
 class ReportCallback:
     def __init__(self) -> None:
-        self._pace = Pace()
+        self._pace = ReportPace()
         self._reported: dict[str, Any] = {}
         self._total: int | None = None
 

@@ -17,15 +17,15 @@ class Contradiction(ValueError):
     pass
 
 
-class Layout(NamedTuple):
+class GroupSize(NamedTuple):
     replicas: int
     processes: int  # in each replica
 
 
-class _Job:
-    """Remembered, since Lightning removes WORLD_SIZE from the environment after a run."""
+class _Remembered:
+    """Kept here, since Lightning removes WORLD_SIZE from the environment after a run."""
 
-    layout: Layout | None = None
+    group: GroupSize | None = None
     first_devices: int | None = None
 
 
@@ -39,7 +39,8 @@ def hook_connector(module: Any) -> None:
         problem = None
         with harmless("fitting Lightning to the replicas"):
             try:
-                kwargs.update({} if args else _settings(kwargs))
+                if not args:
+                    kwargs.update(_settings(kwargs))
             except Contradiction as error:
                 problem = str(error)
         if problem:
@@ -62,41 +63,41 @@ def check_group(trainer: Any) -> None:
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
-    is_first = _Job.layout is None
-    layout = _Job.layout or _read_layout()
-    if layout is None or _places_itself(given):
+    is_first = _Remembered.group is None
+    group = _Remembered.group or _read_group_size()
+    if group is None or _places_itself(given):
         return {}
     devices, nodes = _count(given.get("devices")), given.get("num_nodes") or 1
     if is_first:
-        _Job.layout, _Job.first_devices = layout, devices
-    elif devices == 1 and nodes == 1 and _Job.first_devices != 1:
+        _Remembered.group, _Remembered.first_devices = group, devices
+    elif devices == 1 and nodes == 1 and _Remembered.first_devices != 1:
         return {}  # Lightning advises testing on one device, which rank 0 may do alone
-    if nodes not in (1, layout.replicas):
+    if nodes not in (1, group.replicas):
         raise Contradiction(
-            f"Lightning was given num_nodes={nodes}, but the job has {layout.replicas} replica(s). "
+            f"Lightning was given num_nodes={nodes}, but the job has {group.replicas} replica(s). "
             f"Remove num_nodes from the script, or set replicas={nodes} on the task."
         )
-    is_launched = layout.processes > 1 or "TORCHELASTIC_RUN_ID" in os.environ
+    is_launched = group.processes > 1 or "TORCHELASTIC_RUN_ID" in os.environ
     if is_launched and _spawns(given.get("strategy")) and (is_first or not os.environ.get(LIGHTNING_LAUNCHES)):
         raise Contradiction(
             "Lightning's strategy spawns its own processes, but the job has already started them. "
             'Use strategy="ddp", or set nproc_per_node=1 on the task and run the script with python.'
         )
-    if devices not in (None, layout.processes):
+    if devices not in (None, group.processes):
         if is_launched:
             raise Contradiction(
-                f"Lightning was given {devices} device(s), but the job runs {layout.processes} process(es) in each "
+                f"Lightning was given {devices} device(s), but the job runs {group.processes} process(es) in each "
                 f'replica. Use devices="auto", or set nproc_per_node={devices} (with GPUs, gpus={devices}) on the task.'
             )
-        layout = _Job.layout = _let_lightning_launch(layout.replicas, devices or 1)
-    if layout == (1, 1):
+        group = _Remembered.group = _let_lightning_launch(group.replicas, devices or 1)
+    if group == (1, 1):
         return {}
     if is_first and os.environ.get("RANK") == "0":
-        log(f"Lightning runs with num_nodes={layout.replicas} and devices={layout.processes}, as one group")
-    return {"num_nodes": layout.replicas, "devices": layout.processes if devices is None else given["devices"]}
+        log(f"Lightning runs with num_nodes={group.replicas} and devices={group.processes}, as one group")
+    return {"num_nodes": group.replicas, "devices": group.processes if devices is None else given["devices"]}
 
 
-def _read_layout() -> Layout | None:
+def _read_group_size() -> GroupSize | None:
     if not all(os.environ.get(name, "").isdigit() for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK")):
         return None
     size, processes = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -105,16 +106,16 @@ def _read_layout() -> Layout | None:
     # Under a launcher, the size is already that of one replica's group.
     if size > processes and is_independent(os.environ.get(INDEPENDENT_VARIABLE)):
         return None
-    return Layout(size // processes, processes)
+    return GroupSize(size // processes, processes)
 
 
-def _let_lightning_launch(replicas: int, devices: int) -> Layout:
+def _let_lightning_launch(replicas: int, devices: int) -> GroupSize:
     """With LOCAL_RANK set, Lightning would wait for processes that nobody starts."""
     del os.environ["LOCAL_RANK"]
     os.environ[LIGHTNING_LAUNCHES] = "1"
     os.environ["RANK"] = str(int(os.environ.get("NODE_RANK", "0")) * devices)
     os.environ["WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"] = str(replicas * devices), str(devices)
-    return Layout(replicas, devices)
+    return GroupSize(replicas, devices)
 
 
 def _count(devices: Any) -> int | None:

@@ -41,7 +41,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class Pace:
+class ReportPace:
     """Which of a series of values are worth a line: the first 32, then ever fewer, but one every 1 to 30 seconds."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Reporter:
         self.callbacks_at_work = 0  # while one reports, TensorBoard's scalars would be doubles
         self.is_quiet = not is_on()
         self._lock = threading.RLock()
-        self._paces: dict[str, Pace] = {}
+        self._paces: dict[str, ReportPace] = {}
         self._held: dict[str, tuple[int | None, float | None]] = {}
         self._step: int | None = None
         self._total: int | None = None
@@ -145,7 +145,7 @@ class Reporter:
         if name in self._paces:
             return True
         if len(self._paces) < MAX_METRICS and len(name) <= MAX_NAME:
-            self._paces[name] = Pace()
+            self._paces[name] = ReportPace()
             return True
         if not self._has_left_out and self._speaks():
             log(f"autolog leaves out {name[:60]!r}: it keeps {MAX_METRICS} metrics, with names of up to {MAX_NAME}.")

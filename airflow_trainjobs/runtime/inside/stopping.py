@@ -35,10 +35,10 @@ def own_handler() -> Any:
 
 
 @contextlib.contextmanager
-def listening(library: str) -> Iterator[trainjob._Stop]:
+def listening(library: str) -> Iterator[trainjob._StopAgreement]:
     """Keeps SIGTERM from ending the process for the length of one run. The ranks agree apart from `should_stop`."""
     _RUNS[library] = _RUNS.get(library, 0) + 1
-    stop = trainjob._Stop(f"{library}/{_RUNS[library]}")
+    stop = trainjob._StopAgreement(f"{library}/{_RUNS[library]}")
     before = signal.getsignal(signal.SIGTERM)
     with harmless("listening for a stop"):
         trainjob._listen()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 _TYPE = "ray.io/accelerator-type"
+_PLACEMENT_OPTIONS = ("label_selector", "fallback_strategy", "accelerator_type", "placement_group_bundles")
 
 
 def _application(request: dict[str, Any]) -> Any:
@@ -54,10 +55,7 @@ def _off_gpu_nodes(options: dict[str, Any]) -> dict[str, Any]:
     from ray.util.accelerators import accelerators
 
     actor = options["ray_actor_options"]
-    is_placed = {"label_selector", "fallback_strategy", "accelerator_type", "placement_group_bundles"} & {
-        *actor,
-        *options,
-    }
+    is_placed = any(name in actor or name in options for name in _PLACEMENT_OPTIONS)
     if actor.get("num_gpus") or is_placed:
         return options
     # No selector asks for a label's absence. Types cover nodes yet to come, and ids those whose type Ray does not know.

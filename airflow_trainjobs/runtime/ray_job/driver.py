@@ -65,11 +65,12 @@ def _supervise(config: dict[str, Any], runners: list[Runner], hosts: list[str]) 
         runner.start({**config, "rank": rank, "hosts": hosts})
         threading.Thread(target=_follow, args=(names[rank], runner, log, endings), daemon=True).start()
     with contextlib.suppress(Exception):  # Ray itself records only when a job was submitted
-        _file(config["name"], STARTED, str(verdict["started_at"]))
+        _add_metadata(config["name"], STARTED, str(verdict["started_at"]))
 
     ended: dict[str, Any] = {}
     while len(ended) < len(names):
-        left = config["deadline"] - time.time() if config["deadline"] and "cause" not in verdict else _LONGEST_WAIT
+        has_deadline = config["deadline"] and "cause" not in verdict
+        left = config["deadline"] - time.time() if has_deadline else _LONGEST_WAIT
         try:
             ending = endings.get(timeout=max(0, left))
         except queue.Empty:
@@ -95,9 +96,8 @@ def _supervise(config: dict[str, Any], runners: list[Runner], hosts: list[str]) 
 
 def run(config: dict[str, Any]) -> dict[str, Any]:
     def seconds_to_start() -> float:
-        return min(
-            limit - time.time() if limit else _LONGEST_WAIT for limit in (config["start_by"], config["deadline"])
-        )
+        limits = (config["start_by"], config["deadline"])
+        return min(limit - time.time() if limit else _LONGEST_WAIT for limit in limits)
 
     too_late = {"cause": "no_capacity", "message": TOO_LATE}
     if seconds_to_start() <= 0:
@@ -117,13 +117,13 @@ def run(config: dict[str, Any]) -> dict[str, Any]:
         return {"cause": "lost", "message": str(error)[:2000]}
 
 
-def _file(name: str, mark: str, text: str) -> None:
+def _add_metadata(name: str, field: str, text: str) -> None:
     """Ray has no public way to add to a job's metadata. It carries ours over when it writes the final status."""
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     store, key = GcsClient(address=os.environ["RAY_ADDRESS"]), f"_ray_internal_job_info_{name}".encode()
     record = json.loads(store.internal_kv_get(key, b"job"))
-    record["metadata"][mark] = text
+    record["metadata"][field] = text
     store.internal_kv_put(key, json.dumps(record).encode(), True, b"job")
 
 
@@ -135,11 +135,13 @@ def main(config: dict[str, Any]) -> int:
     verdict = {"version": 1, **run(config)}
     text = json.dumps(verdict, separators=(",", ":"))
     try:
-        _file(config["name"], VERDICT, text)
+        _add_metadata(config["name"], VERDICT, text)
     except Exception:
         print(VERDICT, text, flush=True)
+    if "cause" not in verdict:
+        return 0
     blamed = [one["exit_code"] for one in verdict.get("replicas", []) if one["name"] == verdict.get("blame")]
-    return (blamed[0] if blamed and blamed[0] else 1) if "cause" in verdict else 0
+    return blamed[0] if blamed and blamed[0] else 1
 
 
 if __name__ == "__main__":

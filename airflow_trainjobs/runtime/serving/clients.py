@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from . import protocol
-from .inference import Client, InferenceClient, error_in
+from .inference import InferenceClient, ModelClient, error_in
 from .inference import ModelError as ModelError
 
 # Set this on a SageMaker model's container to the s3:// URI of its card.json, since an endpoint offers only inference.
@@ -24,7 +24,7 @@ def connect(url: str, model_name: str, version: int | None) -> InferenceClient |
     return InferenceClient(url.rstrip("/"), model_name, version)
 
 
-class SageMakerClient(Client):
+class SageMakerClient(ModelClient):
     """Signs in with the AWS credentials of the place where the page runs."""
 
     def __init__(self, origin: str, name: str) -> None:

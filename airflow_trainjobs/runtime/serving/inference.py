@@ -40,7 +40,7 @@ def predict(infer: Callable[[dict[str, Any]], Any], inputs: list[dict[str, Any]]
         raise ModelError(str(error), lasting=True) from None
 
 
-class Client:
+class ModelClient:
     def infer(self, version: str, request: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -59,7 +59,7 @@ class Client:
         return json.loads(reply["outputs"][0]["data"][0])
 
 
-class InferenceClient(Client):
+class InferenceClient(ModelClient):
     def __init__(self, url: str, model_name: str, version: int | None, timeout: float = 60) -> None:
         self.url, self.version, self.timeout = f"{url}/v2/models/{model_name}", version, timeout
         # The server is a neighbour, which a proxy meant for the internet cannot reach.
@@ -82,9 +82,10 @@ class InferenceClient(Client):
         return predict(lambda request: self._ask("/infer", json.dumps(request).encode()), self.inputs(""), instances)
 
     def inputs(self, version: str) -> list[dict[str, Any]]:
+        metadata = self._ask(f"/versions/{version}" if version else "")
         return [
             {"name": item["name"], "type": item["datatype"].replace("BYTES", "STRING"), "dims": item["shape"]}
-            for item in self._ask(version and f"/versions/{version}")["inputs"]
+            for item in metadata["inputs"]
         ]
 
     def _ask(self, path: str, body: bytes | None = None) -> Any:

@@ -185,7 +185,8 @@ def _stored(ledger: dict[str, Any]) -> dict[int, dict[str, Any]]:
 def _last_good(ledger: dict[str, Any], model_name: str) -> int:
     current = ledger["current"]
     bad = [entry(ledger, current), *(item for item in ledger["versions"].values() if item.get("rolled_back"))]
-    digests, weights = ({item.get(key) for item in bad} - {None} for key in ("digest", "weights"))
+    digests = {item.get("digest") for item in bad} - {None}
+    weights = {item.get("weights") for item in bad} - {None}
     good = [number for number, item in _stored(ledger).items() if number < current and item["digest"] not in digests]
     # Failing other weights, what was wrong may be the card or the configuration.
     good = [number for number in good if entry(ledger, number).get("weights") not in weights] or good

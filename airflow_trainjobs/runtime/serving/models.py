@@ -66,7 +66,7 @@ class Models:
         self.refresh()
         threading.Thread(target=self._poll, daemon=True).start()
         give_up_at = time.monotonic() + FIRST_LOAD_SECONDS
-        while not all(map(self._is_settled, self.table)) and time.monotonic() < give_up_at:
+        while not all(map(self._is_done_loading, self.table)) and time.monotonic() < give_up_at:
             time.sleep(0.02)
 
     def ready(self, name: str) -> dict[int, Version]:
@@ -98,7 +98,7 @@ class Models:
             return known
         return Version(folder, self.repository.with_name("packages"))
 
-    def _is_settled(self, name: str) -> bool:
+    def _is_done_loading(self, name: str) -> bool:
         """A version that has yet to serve may take minutes to install, and must not keep the others offline."""
         pending = None
         with contextlib.suppress(OSError, ValueError):

@@ -25,7 +25,7 @@ from typing import Any, Protocol
 
 from . import ledger, staging
 from .disk import DiskStorage
-from .store import Conflict, ObjectStorage
+from .store import LedgerConflict, ObjectStorage
 
 
 class Storage(Protocol):
@@ -57,7 +57,7 @@ def carry_out(storage: Storage, request: dict[str, Any], source: Path | None, st
         # Copying can take minutes, so it is done before the ledger is opened.
         facts = staging.stage(source, staged, request) if source else {}
         while True:
-            with contextlib.suppress(Conflict):
+            with contextlib.suppress(LedgerConflict):
                 return _change(storage, {**request, **facts}, staged)
     except ledger.RepositoryError as error:
         return {"outcome": "refused", "message": str(error)}

@@ -21,7 +21,7 @@ _KEPT_LEDGERS = 20
 _FIRST_EXCLUSIVE_FSSPEC = (2024, 12)
 
 
-class Conflict(Exception):
+class LedgerConflict(Exception):
     """Another request changed the ledger since this one read it."""
 
 
@@ -78,7 +78,7 @@ class ObjectStorage:
             try:
                 self._store.pipe_file(f"{self._history}/{number:012}.json", ledger.dump(book), mode="create")
             except FileExistsError:
-                raise Conflict from None
+                raise LedgerConflict from None
         gone = [int(number) for number, item in book["versions"].items() if not ledger.has_files(item)]
         folders = tuple(f"{versions}/{folder_name(book, number)}/" for number in gone)
         unwanted = [key for key in self._store.find(versions) if key.startswith(folders)] if folders else []
@@ -95,7 +95,9 @@ class ObjectStorage:
 
     def ledgers(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
         store, servers = connect(self._uri.rpartition("/")[0])
-        for root in sorted(store.ls(servers, detail=False)) if store.exists(servers) else []:
+        if not store.exists(servers):
+            return
+        for root in sorted(store.ls(servers, detail=False)):
             for model_name, key in latest_ledgers(store, root.rstrip("/")).items():
                 if self._model_name in ("", model_name):
                     yield Path(root).name, model_name, ledger.load(json.loads(store.cat_file(key)))

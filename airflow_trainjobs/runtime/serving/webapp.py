@@ -163,7 +163,9 @@ class WebApp:
             size = "{width} x {height} x {channels}".format(**card["input"])
             return _json({"error": f"The model takes {size} pixel values from 0 to 255. Reload the page."}, 400)
         output = card.get("output", {})
-        request = {"inputs": [tensor], **({"outputs": [{"name": output["name"]}]} if "name" in output else {})}
+        request: dict[str, Any] = {"inputs": [tensor]}
+        if "name" in output:
+            request["outputs"] = [{"name": output["name"]}]
         scores = self.model.infer(version, request)["outputs"][0]["data"]
         if len(scores) != len(card["labels"]) or not all(map(math.isfinite, scores)):
             raise ModelError(f"The model did not give one finite score for each of its {len(card['labels'])} labels.")

@@ -124,9 +124,10 @@ class Worker:
             code = process.wait(5) if process else None
         self._end()
         self._relay.join(5)
-        how = (
-            f"was killed by signal {-code} ({signal.strsignal(-code)})" if code and code < 0 else f"exited with {code}"
-        )
+        if code and code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        else:
+            how = f"exited with {code}"
         lines = list(self._lines)
         return "\n    ".join([f"The model's process {how}." + (" Its last lines:" if lines else ""), *lines])
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_trainjobs.runtime.bootstrap import gpu_probe
-from airflow_trainjobs.runtime.bootstrap.gpus import GpuMeter, Reading, verdict
+from airflow_trainjobs.runtime.bootstrap.gpus import GpuMeter, GpuReading, verdict
 from tests.labs.gpu import STATES, ReplayedGpus
 
 VERDICTS = {"none": "idle", "asleep": "idle", "matmul": "busy", "starved": "starved", "spinning": "stuck"}
@@ -13,7 +13,7 @@ VERDICTS = {"none": "idle", "asleep": "idle", "matmul": "busy", "starved": "star
 
 def reading(state):
     raw = STATES[state]["nvml"]
-    return Reading(raw["gpu"] / 100, raw["mem_util"] / 100, raw["used"], raw["mw"] / 1000, raw["limit_mw"] / 1000)
+    return GpuReading(raw["gpu"] / 100, raw["mem_util"] / 100, raw["used"], raw["mw"] / 1000, raw["limit_mw"] / 1000)
 
 
 class Replay:
@@ -40,15 +40,15 @@ def test_each_recorded_state_gets_its_verdict_from_either_tool(state, tmp_path, 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (row,) = gpu_probe.read_smi()
 
-    assert verdict(Reading(*row)) == verdict(reading(state)) == VERDICTS[state]
+    assert verdict(GpuReading(*row)) == verdict(reading(state)) == VERDICTS[state]
     assert row[3] == pytest.approx(reading(state).watts, abs=0.01)
 
 
 def test_full_utilisation_is_a_hang_only_with_no_traffic_and_little_power():
-    assert verdict(Reading(1, 0, 2**30, 600, 700)) == "busy"
-    assert verdict(Reading(1, 0.01, 2**30, 120, 700)) == "busy"
-    assert verdict(Reading(1, 0, 2**30, None, None)) == "busy"
-    assert verdict(Reading(None, None, 2**30, 80, 700)) is None
+    assert verdict(GpuReading(1, 0, 2**30, 600, 700)) == "busy"
+    assert verdict(GpuReading(1, 0.01, 2**30, 120, 700)) == "busy"
+    assert verdict(GpuReading(1, 0, 2**30, None, None)) == "busy"
+    assert verdict(GpuReading(None, None, 2**30, 80, 700)) is None
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_only_a_replicas_own_gpus_are_read(monkeypatch, visible, names, chosen):
 @given(st.lists(st.sampled_from(["0", "7", "-1", "nan", "inf", "1e99", "[N/A]", "", "é", "\n", "²"]), max_size=20))
 def test_whatever_the_tool_prints_is_a_figure_or_unknown(words):
     for device in gpu_probe.parse_smi(", ".join(words)):
-        assert all(figure is None or 0 <= figure < 1e15 for figure in Reading(*device.source))
+        assert all(figure is None or 0 <= figure < 1e15 for figure in GpuReading(*device.source))
 
 
 @pytest.mark.parametrize(("state", "cores"), [("asleep", 0), ("spinning", 1)])
