@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from airflow_trainjobs.backends.kubernetes.client import Client, Json, missing_permission, resource_path
+from airflow_trainjobs.backends.kubernetes.client import Json, KubernetesClient, missing_permission, resource_path
 from airflow_trainjobs.backends.kubernetes.kinds import JOB, KINDS, Kind
 from airflow_trainjobs.core.errors import BadConfig, suggest
 from airflow_trainjobs.engine.backend import CheckResult
@@ -19,14 +19,17 @@ class Permission(NamedTuple):
     group: str = ""
 
 
+def _on_the_job(kind: Kind) -> list[Permission]:
+    return [Permission(verb, kind.plural, kind.group) for verb in ("create", "get", "list", "watch", "patch", "delete")]
+
+
 def needed_for(kind: Kind) -> list[Permission]:
     """To see a job through to its end."""
-    own = [Permission(verb, kind.plural, kind.group) for verb in ("create", "get", "list", "watch", "patch", "delete")]
     watched = [Permission(verb, resource) for resource in ("pods", "events") for verb in ("list", "watch")]
-    return [*own, *watched, Permission("delete", "pods"), Permission("get", "pods/log")]
+    return [*_on_the_job(kind), *watched, Permission("delete", "pods"), Permission("get", "pods/log")]
 
 
-async def denied(client: Client, namespace: str, wanted: list[Permission]) -> list[str]:
+async def denied(client: KubernetesClient, namespace: str, wanted: list[Permission]) -> list[str]:
     """A message for each permission that is missing. One request, when RBAC grants them all."""
     review = await client.request("POST", _REVIEWS.format("rules"), {"spec": {"namespace": namespace}})
     rules = [rule for rule in review["status"].get("resourceRules") or [] if not rule.get("resourceNames")]
@@ -48,16 +51,16 @@ def _grants(rule: Json, permission: Permission) -> bool:
     return all({word, "*"} & set(rule.get(key) or []) for word, key in pairs)
 
 
-async def _served(client: Client, api_version: str) -> dict[str, Json]:
+async def _served(client: KubernetesClient, api_version: str) -> dict[str, Json]:
     found = await client.get(f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}") or {}
     return {entry["kind"]: entry for entry in found.get("resources") or [] if "/" not in entry["name"]}
 
 
-async def is_installed(client: Client, kind: Kind) -> bool:
+async def is_installed(client: KubernetesClient, kind: Kind) -> bool:
     return kind is JOB or kind.name in await _served(client, kind.api_version)
 
 
-async def is_missing(client: Client, kind: Kind) -> bool:
+async def is_missing(client: KubernetesClient, kind: Kind) -> bool:
     """For certain. An API server that is starting has not read its CRDs yet, and may get ready between two requests."""
     if await is_installed(client, kind):
         return False
@@ -65,14 +68,14 @@ async def is_missing(client: Client, kind: Kind) -> bool:
     return not await is_installed(client, kind)
 
 
-def not_installed(client: Client, kind: Kind) -> BadConfig:
+def not_installed(client: KubernetesClient, kind: Kind) -> BadConfig:
     return BadConfig(
         f"The cluster of {client.target.name!r} has no {kind.name} ({kind.api_version}). "
         f"Install {kind.project}, or use kind='Job', which needs nothing installed."
     )
 
 
-async def collection_of(client: Client, item: Json) -> str:
+async def collection_of(client: KubernetesClient, item: Json) -> str:
     """Where to create one of a job's companions."""
     api_version, kind = item["apiVersion"], item["kind"]
     plural = _COMMON.get(kind) if api_version in ("v1", JOB.api_version) else None
@@ -88,15 +91,16 @@ async def collection_of(client: Client, item: Json) -> str:
     return resource_path(api_version, plural, item["metadata"]["namespace"])
 
 
-async def check_cluster(client: Client) -> list[CheckResult]:
+async def check_cluster(client: KubernetesClient) -> list[CheckResult]:
     namespace = client.namespace
     companions = [Permission("create", resource) for resource in ("configmaps", "secrets", "services")]
     problems = await denied(client, namespace, needed_for(JOB) + companions)
     findings = [CheckResult("credentials", True, "The API server accepts them.")]
     findings += [CheckResult("permissions", False, problem) for problem in problems]
-    findings += [] if problems else [CheckResult("permissions", True, f"Jobs can run in namespace {namespace}.")]
+    if not problems:
+        findings.append(CheckResult("permissions", True, f"Jobs can run in namespace {namespace}."))
     installed = [kind for kind in KINDS if await is_installed(client, kind)]
-    usable = [kind for kind in installed if kind is JOB or not await denied(client, namespace, needed_for(kind)[:6])]
+    usable = [kind for kind in installed if kind is JOB or not await denied(client, namespace, _on_the_job(kind))]
     summary = f"Ready: {', '.join(kind.name for kind in usable)}."
     if barred := [kind.name for kind in installed if kind not in usable]:
         summary += f" Installed, but not granted to this connection: {', '.join(barred)}."

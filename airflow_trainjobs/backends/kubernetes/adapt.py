@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from airflow_trainjobs.backends.kubernetes import access
-from airflow_trainjobs.backends.kubernetes.client import Client
+from airflow_trainjobs.backends.kubernetes.client import KubernetesClient
 from airflow_trainjobs.backends.kubernetes.kinds import (
     JOB,
     MPI_JOB,
@@ -26,7 +26,7 @@ from airflow_trainjobs.engine.backend import Plan
 _KUBEFLOW_FIELDS = {"runPolicy", "elasticPolicy", "nprocPerNode", "enableDynamicWorker"}
 
 
-async def adapt(client: Client, plan: Plan, requested: JobRef | None) -> Plan:
+async def adapt(client: KubernetesClient, plan: Plan, requested: JobRef | None) -> Plan:
     kind = kind_of(plan.request[0])
     if requested and requested.namespace != plan.job.namespace:  # the connection has been edited since
         plan = render(dataclasses.replace(plan.spec, namespace=requested.namespace), client.target)
@@ -63,7 +63,7 @@ def _substitute(spec: JobSpec, kind: Kind) -> Kind | None:
     return JOB if kind in (PYTORCH_JOB, TF_JOB) and not was_asked_for else None
 
 
-def _check_patch(client: Client, spec: JobSpec, kind: Kind) -> None:
+def _check_patch(client: KubernetesClient, spec: JobSpec, kind: Kind) -> None:
     fields = set(dig(spec.patch, "kubernetes", "spec") or ())
     is_lost = spec.patch.get(kind.name) and JOB.name not in spec.patch
     containers = [dig(one, "name") for one in dig(spec.patch, "Pod", "spec", "containers") or ()]

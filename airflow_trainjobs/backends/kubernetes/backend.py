@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_trainjobs.backends.kubernetes import access, gpus, labels, results
 from airflow_trainjobs.backends.kubernetes.adapt import adapt
-from airflow_trainjobs.backends.kubernetes.client import ApiRefusal, Client, Json
+from airflow_trainjobs.backends.kubernetes.client import ApiRefusal, Json, KubernetesClient
 from airflow_trainjobs.backends.kubernetes.deletion import delete_job
 from airflow_trainjobs.backends.kubernetes.kinds import (
     JOB,
@@ -19,6 +19,7 @@ from airflow_trainjobs.backends.kubernetes.kinds import (
     RAY_JOB,
     Kind,
     dig,
+    leaves_result,
     main_container,
     nest,
     runs_our_entry,
@@ -26,9 +27,10 @@ from airflow_trainjobs.backends.kubernetes.kinds import (
 from airflow_trainjobs.backends.kubernetes.logs import Sources
 from airflow_trainjobs.backends.kubernetes.namespace import Namespace
 from airflow_trainjobs.backends.kubernetes.pods import Volume
-from airflow_trainjobs.backends.kubernetes.program import ENTRY, SCRATCH, needs_python
+from airflow_trainjobs.backends.kubernetes.program import SCRATCH, needs_python
 from airflow_trainjobs.backends.kubernetes.render import render
-from airflow_trainjobs.backends.kubernetes.status import JobSnapshot, job_status
+from airflow_trainjobs.backends.kubernetes.snapshot import JobSnapshot
+from airflow_trainjobs.backends.kubernetes.status import job_status
 from airflow_trainjobs.backends.kubernetes.submit import submit
 from airflow_trainjobs.backends.kubernetes.tracker import (
     Followed,
@@ -56,7 +58,7 @@ class KubernetesBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.client = Client(target)
+        self.client = KubernetesClient(target)
         self._tracker = KubernetesTracker(self.client)
 
     def render(self, spec: JobSpec) -> Plan:
@@ -98,13 +100,13 @@ class KubernetesBackend(Backend):
         # A look at the last lines, from no cursor, is not the follower's own read.
         streams = self._tracker.streams.of(job) if cursor or tail is None else None
         only_streams = bool(streams and streams.begin_read())
-        seen = namespace.view.snapshot(job, followed.kind)
+        seen = namespace.cache.snapshot(job, followed.kind)
         if seen.job is None or not namespace.is_current(job, followed.kind):
             _, seen = await namespace.ask(job, followed.kind)
         rescues = dict(followed.rescued or {})
-        if ending := [rescues[pod.uid][1] for pod in seen.pods if pod.is_gone and pod.uid in rescues]:
+        if ending := [rescues[pod.uid].task for pod in seen.pods if pod.is_gone and pod.uid in rescues]:
             await asyncio.wait(ending, timeout=2)
-        sources = Sources({uid: lines for uid, (lines, _, _) in rescues.items()}, streams, only_streams)
+        sources = Sources({uid: rescue.lines for uid, rescue in rescues.items()}, streams, only_streams)
         return await self._tracker.reader.page(namespace.name, seen.pods_by_replica(), replicas, cursor, tail, sources)
 
     async def cancel(self, job: JobRef, *, remove: bool = False) -> None:
@@ -201,13 +203,12 @@ class KubernetesBackend(Backend):
             def take(item: Json, kind: Kind = kind) -> None:
                 metadata, owner = item["metadata"], labels.annotation(item, labels.OWNER)
                 # Controllers copy labels and annotations to the Jobs that they make.
-                if owner is not None and not any(
-                    one.get("controller") for one in metadata.get("ownerReferences") or []
-                ):
+                is_child = any(one.get("controller") for one in metadata.get("ownerReferences") or [])
+                if owner is not None and not is_child:
                     name, extra = metadata["namespace"], {"api_version": kind.api_version, "uid": metadata["uid"]}
                     if name not in namespaces:
                         namespaces[name] = Namespace(self.client, name)
-                    namespaces[name].view.put_job(kind, item)
+                    namespaces[name].cache.put_job(kind, item)
                     job = JobRef(self.target.name, metadata["name"], name, kind.name, labels.token_of(item), extra)
                     found.append((job, kind, owner))
 
@@ -219,11 +220,11 @@ class KubernetesBackend(Backend):
                     if kind is JOB and "/namespaces/" in path and not found:
                         raise
         for namespace in namespaces.values():
-            await self.client.list_each(namespace.pods_path, namespace.view.put_pod, {})
+            await self.client.list_each(namespace.pods_path, namespace.cache.put_pod, {})
         now = time.time()
         listing: list[OwnedJob | UnreadableJob] = []
         for job, kind, owner in found:
-            seen = namespaces[str(job.namespace)].view.snapshot(job, kind)
+            seen = namespaces[str(job.namespace)].cache.snapshot(job, kind)
             try:
                 listing.append(OwnedJob(job, read_label(Owner, owner, "job's owner"), job_status(seen, now)))
             except Unreadable as error:
@@ -305,7 +306,7 @@ def _has_lost_its_result(kind: Kind, job: Json, seen: JobSnapshot) -> bool:
     if runs_our_entry(kind, job):
         return True
     commands = [main_container(template).get("command") or [] for template in kind.templates(job).values()]
-    return any(word.endswith(ENTRY) or "\nread_file " in word for command in commands for word in command)
+    return any(map(leaves_result, commands))
 
 
 def _without_variables(value: Any) -> Any:

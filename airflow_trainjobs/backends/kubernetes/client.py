@@ -43,7 +43,7 @@ class NotFound(ApiRefusal):
     pass
 
 
-class Conflict(ApiRefusal):
+class ApiConflict(ApiRefusal):
     """The object exists already, or a precondition does not hold."""
 
 
@@ -63,7 +63,7 @@ def missing_permission(target: str, verb: str, resource: str, group: str, namesp
     )
 
 
-class Client:
+class KubernetesClient:
     """Raises `Unavailable` when asking again may help, `ApiRefusal` when not, and `no_capacity` for a full quota."""
 
     def __init__(self, target: Target) -> None:
@@ -92,7 +92,7 @@ class Client:
     async def delete(self, path: str, uid: str | None = None, propagation: str = "Foreground") -> None:
         """With its dependents, and only if it has that UID. The object stays visible until they are gone."""
         options = {"propagationPolicy": propagation, "preconditions": {"uid": uid} if uid else None}
-        with contextlib.suppress(NotFound, Conflict):
+        with contextlib.suppress(NotFound, ApiConflict):
             await self.request("DELETE", path, options)
 
     async def list_each(self, path: str, take: Callable[[Json], object], params: Mapping[str, str]) -> str:
@@ -226,7 +226,7 @@ class Client:
             return TrainJobError(message, Cause.NO_CAPACITY)
         if status == 403 and (denied := _FORBIDDEN.search(message)):
             return ApiRefusal(missing_permission(name, denied[1], denied[2], denied[3], denied[4]), status)
-        return {404: NotFound, 409: Conflict}.get(status, ApiRefusal)(f"Kubernetes refused: {message}", status)
+        return {404: NotFound, 409: ApiConflict}.get(status, ApiRefusal)(f"Kubernetes refused: {message}", status)
 
 
 def _message(body: bytes) -> str:

@@ -9,7 +9,7 @@ from airflow_trainjobs.backends.kubernetes import placement, pods, program
 from airflow_trainjobs.backends.kubernetes.client import Json
 from airflow_trainjobs.backends.kubernetes.kinds import JOB, dig, main_container
 from airflow_trainjobs.backends.kubernetes.labels import KUEUE_QUEUE
-from airflow_trainjobs.backends.kubernetes.status import UPLOAD_SUFFIX
+from airflow_trainjobs.backends.kubernetes.snapshot import UPLOAD_SUFFIX
 from airflow_trainjobs.core.patch import merge
 from airflow_trainjobs.core.spec import JobSpec
 from airflow_trainjobs.core.uris import has_scheme

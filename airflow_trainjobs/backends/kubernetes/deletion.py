@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from airflow_trainjobs.backends.kubernetes.client import ApiRefusal, Client
+from airflow_trainjobs.backends.kubernetes.client import ApiRefusal, KubernetesClient
 from airflow_trainjobs.backends.kubernetes.kinds import TRAIN_JOB, Kind
 
 
-async def delete_job(client: Client, kind: Kind, path: str, uid: str, *, has_drained: bool = False) -> None:
+async def delete_job(client: KubernetesClient, kind: Kind, path: str, uid: str, *, has_drained: bool = False) -> None:
     """The job stays visible until its pods have gone. `has_drained`: it is being deleted, and no pod is left."""
     if kind is not TRAIN_JOB:
         await client.delete(path, uid)

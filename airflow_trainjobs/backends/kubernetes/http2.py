@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self.is_closed = False
         # Normalizing would keep the token out of the header table, and encoding it anew costs more than all the rest.
         self._h2 = H2Connection(H2Configuration(normalize_outbound_headers=False, validate_outbound_headers=False))
-        self._settled = asyncio.Event()
+        self._has_settings_or_closed = asyncio.Event()
         self._has_answered = True
         self._uses_certificate = False
 
@@ -60,7 +60,7 @@ class Connection(asyncio.Protocol):
             try:
                 if transport.get_extra_info("ssl_object").selected_alpn_protocol() != "h2":
                     raise NoHttp2
-                await connection._settled.wait()
+                await connection._has_settings_or_closed.wait()
                 if not connection.has_room:
                     raise ConnectionError("The connection takes no requests.")
             except BaseException:
@@ -107,7 +107,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self.is_closed = True
-        self._settled.set()
+        self._has_settings_or_closed.set()
         self._transport.abort()
         while self.receivers:
             self.receivers.popitem()[1].end()
@@ -146,6 +146,6 @@ class Connection(asyncio.Protocol):
             if receiver := self.receivers.pop(event.stream_id, None):
                 receiver.end()
         elif isinstance(event, events.RemoteSettingsChanged):
-            self._settled.set()
+            self._has_settings_or_closed.set()
         elif isinstance(event, events.ConnectionTerminated):
             self.close()

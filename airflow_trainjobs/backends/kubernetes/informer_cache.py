@@ -7,7 +7,7 @@ from collections.abc import Callable
 from airflow_trainjobs.backends.kubernetes.client import Json
 from airflow_trainjobs.backends.kubernetes.kinds import JOB, RAY_CLUSTER_LABEL, Kind
 from airflow_trainjobs.backends.kubernetes.records import Event, JobRecord, PodRecord, read_event, read_job, read_pod
-from airflow_trainjobs.backends.kubernetes.status import UPLOAD_SUFFIX, JobSnapshot, related_names
+from airflow_trainjobs.backends.kubernetes.snapshot import UPLOAD_SUFFIX, JobSnapshot, related_names
 from airflow_trainjobs.core.spec import JobRef
 
 _MAX_GONE_PODS = 3  # for each replica

@@ -138,7 +138,12 @@ def runs_our_entry(kind: Kind, job: Json) -> bool:
     if kind is RAY_JOB:
         return f"{ENTRY} " in str(dig(job, "spec", "entrypoint"))
     command = dig(job, "spec", "trainer", "command") if kind is TRAIN_JOB else None
-    return any(str(word).endswith(ENTRY) or "\nread_file " in str(word) for word in command or [])
+    return leaves_result(command or [])
+
+
+def leaves_result(command: list[Any]) -> bool:
+    """Whether a container's command is our entry, or our shell wrapper with files to read."""
+    return any(str(word).endswith(ENTRY) or "\nread_file " in str(word) for word in command)
 
 
 def main_container(pod: Json) -> Json:

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Mapping
 
-from airflow_trainjobs.backends.kubernetes.client import Client, Expired, Json
+from airflow_trainjobs.backends.kubernetes.client import Expired, Json, KubernetesClient
 from airflow_trainjobs.core.errors import TrainJobError, Unavailable
 
 _LONGEST_PAUSE = 5
@@ -16,7 +16,7 @@ _LONGEST_PAUSE = 5
 class ListWatch:
     def __init__(
         self,
-        client: Client,
+        client: KubernetesClient,
         path: str,
         params: Mapping[str, str],
         *,

@@ -21,7 +21,7 @@ _ALL = 10**9
 
 
 @dataclass
-class Reading:
+class LogReading:
     """One pass over a log, which starts at or before our place in it."""
 
     stamp: str = ""
@@ -87,8 +87,10 @@ class Reading:
         self.stamp, self.count = (stamp, 1) if stamp > self.stamp else (self.stamp, self.count + 1)
         self.checksum = zlib.crc32(text)
         self.room -= len(line)
-        pieces = range(0, len(text) or 1, LINE_BYTES) if len(text) > 2 * LINE_BYTES else ()
-        self.lines += [part.decode(errors="replace") for part in [text[at:][:LINE_BYTES] for at in pieces] or [text]]
+        pieces = [text]
+        if len(text) > 2 * LINE_BYTES:
+            pieces = [text[at : at + LINE_BYTES] for at in range(0, len(text), LINE_BYTES)]
+        self.lines += [piece.decode(errors="replace") for piece in pieces]
         if self._landmark == (self.stamp, self.checksum):
             self.lines.clear()
 

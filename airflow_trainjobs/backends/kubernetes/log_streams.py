@@ -14,9 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import urlencode
 
-from airflow_trainjobs.backends.kubernetes.client import Client, resource_path
+from airflow_trainjobs.backends.kubernetes.client import KubernetesClient, resource_path
 from airflow_trainjobs.backends.kubernetes.http2 import STREAMS_A_SOCKET, Connection, NoHttp2
-from airflow_trainjobs.backends.kubernetes.log_reading import Position, Reading
+from airflow_trainjobs.backends.kubernetes.log_reading import LogReading, Position
 from airflow_trainjobs.backends.kubernetes.records import PodRecord
 from airflow_trainjobs.core.spec import JobRef
 
@@ -37,7 +37,7 @@ class _Stream:
 
     def __init__(self, job: JobStreams, pod: PodRecord, start: Position) -> None:
         self.job, self.pod, self.start = job, pod, start
-        self.reading = Reading(*start, room=BUFFER_BYTES)
+        self.reading = LogReading(*start, room=BUFFER_BYTES)
         self.is_over = False
         self._began_at = self._heard_at = time.monotonic()
         self._unchecked_lines = 0
@@ -123,7 +123,7 @@ class JobStreams:
 
 
 class LogStreams:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: KubernetesClient) -> None:
         self._client = client
         self._jobs: dict[JobRef, JobStreams] = {}
         self._count = 0

@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_trainjobs.backends.kubernetes.client import CHUNK_BYTES, ApiRefusal, Client, resource_path
-from airflow_trainjobs.backends.kubernetes.log_reading import STAMPED, START, Reading
+from airflow_trainjobs.backends.kubernetes.client import CHUNK_BYTES, ApiRefusal, KubernetesClient, resource_path
+from airflow_trainjobs.backends.kubernetes.log_reading import STAMPED, START, LogReading
 from airflow_trainjobs.backends.kubernetes.log_streams import JobStreams
 from airflow_trainjobs.backends.kubernetes.records import PodRecord
 from airflow_trainjobs.core.errors import TrainJobError, Unavailable
@@ -37,7 +37,7 @@ class Sources:
 
 
 class LogReader:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: KubernetesClient) -> None:
         self._client = client
         self._reads, self._rescues = asyncio.Semaphore(MAX_READS), asyncio.Semaphore(MAX_RESCUES)
 
@@ -56,7 +56,9 @@ class LogReader:
                 async for chunk in response.content.iter_chunked(CHUNK_BYTES):
                     into += chunk
                     if len(into) > _RESCUE_BYTES:
-                        del into[: into.find(b"\n", len(into) - _RESCUE_BYTES, -1) + 1 or -_RESCUE_BYTES]
+                        excess = len(into) - _RESCUE_BYTES
+                        newline = into.find(b"\n", excess, -1)
+                        del into[: excess if newline < 0 else newline + 1]
                     await asyncio.sleep(0)
 
     async def page(
@@ -114,7 +116,7 @@ class LogReader:
                     at[pod.name], room = list(position), room - sum(map(len, held))
             while room > 0 and _key(pod) in runs and runs[_key(pod)] <= pod.restarts:
                 stamp, count, checksum = at.get(pod.name, START)
-                reading = Reading(stamp, count, checksum, room)
+                reading = LogReading(stamp, count, checksum, room)
                 is_previous = runs[_key(pod)] < pod.restarts and not pod.is_gone
                 is_running = not (is_previous or pod.exit or pod.is_gone)
                 is_over = False
@@ -142,7 +144,7 @@ class LogReader:
         self,
         namespace: str,
         pod: PodRecord,
-        reading: Reading,
+        reading: LogReading,
         is_previous: bool,
         tail: int | None,
         rescued: bytearray | None,
@@ -175,7 +177,7 @@ class LogReader:
         return True
 
 
-def _read_remains(pod: PodRecord, reading: Reading, tail: int | None, rescued: bytearray | None) -> None:
+def _read_remains(pod: PodRecord, reading: LogReading, tail: int | None, rescued: bytearray | None) -> None:
     """What was rescued of a deleted pod's log, or else the lines that Kubernetes kept of its crash."""
     if rescued and STAMPED.search(rescued):
         with reading.of_a_tail():

@@ -114,9 +114,10 @@ def _pod_spec(spec: JobSpec, kind: Kind, first_rank: int, workspace: str | None,
         command = ["sh", "-c", _shell_wrapper(output_files if first_rank == 0 else {}), "trainjob"]
     else:
         command, words = words, []
-    container |= {
-        key: list(map(pods.literal, value)) for key, value in (("command", command), ("args", words)) if value
-    }
+    if command:
+        container["command"] = list(map(pods.literal, command))
+    if words:
+        container["args"] = list(map(pods.literal, words))
     if spec.stop_grace is not None:
         upload = UPLOAD_SECONDS if has_scheme(spec.checkpoint_uri) else 5
         pod["terminationGracePeriodSeconds"] = math.ceil(spec.stop_grace) + upload

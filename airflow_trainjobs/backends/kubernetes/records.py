@@ -44,7 +44,7 @@ class ControllerStatus(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Settled:
+class _StoredVerdict:
     """Our own verdict, as an annotation holds it."""
 
     state: State
@@ -150,8 +150,8 @@ def read_job(kind: Kind, job: Json) -> JobRecord:
     verdict = _ray_verdict(status) if kind is RAY_JOB else _verdict(kind, status, {one["type"]: one for one in holding})
     unreadable = None
     try:
-        if settled := labels.read(job, labels.VERDICT, _Settled):
-            verdict = ControllerStatus(settled.state, settled.message, settled.cause, settled.at)
+        if stored := labels.read(job, labels.VERDICT, _StoredVerdict):
+            verdict = ControllerStatus(stored.state, stored.message, stored.cause, stored.at)
     except Unreadable as error:  # kept for whoever asks about this job, since a whole namespace is being read
         unreadable = error
     suspension = ""

@@ -10,9 +10,10 @@ import time
 import yaml
 
 from airflow_trainjobs.backends.kubernetes import labels
-from airflow_trainjobs.backends.kubernetes.client import CHUNK_BYTES, ApiRefusal, Client, Json, resource_path
+from airflow_trainjobs.backends.kubernetes.client import CHUNK_BYTES, ApiRefusal, Json, KubernetesClient, resource_path
 from airflow_trainjobs.backends.kubernetes.records import PodRecord
-from airflow_trainjobs.backends.kubernetes.status import JobSnapshot, job_status
+from airflow_trainjobs.backends.kubernetes.snapshot import JobSnapshot
+from airflow_trainjobs.backends.kubernetes.status import job_status
 from airflow_trainjobs.core.errors import TrainJobError
 from airflow_trainjobs.core.redaction import without_named_secrets
 from airflow_trainjobs.core.reports import MARKER, MAX_RESULT_BYTES, ResultReader, incomplete, parse_report
@@ -28,7 +29,9 @@ def has_left_result(seen: JobSnapshot) -> bool:
     return any(pod.exit and pod.exit.code == 0 and pod.exit.message.startswith(MARKER) for pod in seen.pods)
 
 
-async def read_result(client: Client, namespace: str, seen: JobSnapshot, *, was_too_large: bool = False) -> Json:
+async def read_result(
+    client: KubernetesClient, namespace: str, seen: JobSnapshot, *, was_too_large: bool = False
+) -> Json:
     """Raises for a job that succeeded and whose result is known not to be whole.
 
     `was_too_large` says that there was a result, which the job could not hold a copy of.
@@ -54,7 +57,7 @@ async def read_result(client: Client, namespace: str, seen: JobSnapshot, *, was_
 
 
 async def _read_pod(
-    client: Client, namespace: str, pod: PodRecord, *, is_lead: bool, promised: bool
+    client: KubernetesClient, namespace: str, pod: PodRecord, *, is_lead: bool, promised: bool
 ) -> tuple[ResultReader, TrainJobError | None]:
     """From its termination message, and where that does not say that it is all, from the end of the log."""
     reader = ResultReader()
@@ -83,7 +86,7 @@ async def _read_pod(
     return reader, reader.problem()
 
 
-async def _scan_log(client: Client, namespace: str, pod: PodRecord, reader: ResultReader) -> None:
+async def _scan_log(client: KubernetesClient, namespace: str, pod: PodRecord, reader: ResultReader) -> None:
     path, rest = resource_path("v1", "pods", namespace, f"{pod.name}/log"), b""
     params = {"container": pod.container, "tailLines": str(_SCANNED_LINES)}
     async with client.stream("GET", path, params=params) as response:

@@ -9,17 +9,15 @@ import json
 import posixpath
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from airflow_trainjobs.backends.kubernetes import pods
+from airflow_trainjobs.backends.kubernetes.client import Json
 from airflow_trainjobs.backends.kubernetes.kinds import dig
 from airflow_trainjobs.core.errors import BadConfig
 from airflow_trainjobs.core.patch import merge
 from airflow_trainjobs.engine.serving import shipping
 from airflow_trainjobs.engine.serving.backend import AppSpec, Deployment, ServerSpec
 from airflow_trainjobs.runtime.serving import mirror, package, reporter
-
-Json = dict[str, Any]
 
 TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:26.07-py3"
 TRITON_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}

@@ -2,74 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-
 from airflow_trainjobs.backends.kubernetes.admission import lasting_refusal
-from airflow_trainjobs.backends.kubernetes.kinds import JOB, JOB_LABEL, RAY_CLUSTER_LABEL, RAY_JOB, TRAIN_JOB, Kind
-from airflow_trainjobs.backends.kubernetes.records import ControllerStatus, Event, Exit, JobRecord, PodRecord
+from airflow_trainjobs.backends.kubernetes.faults import (
+    NEVER_STARTS,
+    Fault,
+    crashed_ray_nodes,
+    failed_nodes,
+    replica_faults,
+    to_blame,
+)
+from airflow_trainjobs.backends.kubernetes.kinds import JOB, RAY_CLUSTER_LABEL, RAY_JOB, TRAIN_JOB
+from airflow_trainjobs.backends.kubernetes.records import ControllerStatus, JobRecord, PodRecord
+from airflow_trainjobs.backends.kubernetes.snapshot import UPLOAD_SUFFIX, JobSnapshot
 from airflow_trainjobs.backends.kubernetes.workers import needed_workers, with_workers
 from airflow_trainjobs.core.errors import Cause
 from airflow_trainjobs.core.status import JobStatus, Replica, State
 
-_AFTERMATH_SECONDS = 600  # how long after losing a peer a replica's crash is still put down to that
-_NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
-_BY_WEIGHT = (Cause.BAD_CONFIG, Cause.PREEMPTED, Cause.OUT_OF_MEMORY, Cause.LOST, Cause.PROGRAM_ERROR)
 _SOLE_DECIDERS = ("master:0", "chief:0", "launcher:0")
 _MAX_EVENTS = 20
 _FRESH_SECONDS = 60
-UPLOAD_SUFFIX = "-code"  # of the Job that carries large code
-
-
-@dataclass(frozen=True)
-class JobSnapshot:
-    job: JobRecord | None
-    pods: Sequence[PodRecord] = ()  # oldest first, with those seen to go
-    events: Sequence[Event] = ()
-    was_created: bool = False  # known even if the job is gone
-
-    def pods_by_replica(self) -> dict[str, list[PodRecord]]:
-        """The lead first. Ray's workers have no index, so they are numbered by age."""
-        names = self.job.replicas if self.job else ()
-        found: dict[str, list[PodRecord]] = {name: [] for name in names}
-        ray_workers = 0
-        for pod in self.pods:
-            name = f"{pod.role}:{pod.index}"
-            if pod.label == RAY_CLUSTER_LABEL and pod.role == "worker":
-                name, ray_workers = f"worker:{ray_workers}", ray_workers + 1
-            elif pod.label == JOB_LABEL and self.job and self.job.kind is RAY_JOB:
-                name = "submitter:0"
-            elif pod.label == JOB_LABEL and names[:1] == ("master:0",):
-                name = f"worker:{pod.index - 1}" if pod.index else "master:0"
-            found.setdefault(name, []).append(pod)
-        if "launcher:0" in found:  # a Trainer runtime for MPI
-            found = {"launcher:0": found["launcher:0"]} | found
-        return found
-
-    def live_pods(self) -> list[PodRecord]:
-        """A Ray cluster is for KubeRay to stop, which would only replace its pods."""
-        is_kept = self.job is not None and not self.job.is_gone
-        return [pod for pod in self.pods if pod.is_live and not (is_kept and pod.label == RAY_CLUSTER_LABEL)]
-
-    def sidecar_deadline(self) -> float | None:
-        """When the sidecars that outlive their programs have had their time."""
-        ends = [pod.exit.at for pod in self.pods if pod.exit and pod.sidecars and pod.is_live]
-        return max(ends) + self.job.sidecar_seconds if ends and self.job else None
-
-
-@dataclass(frozen=True)
-class _Fault:
-    cause: Cause
-    reason: str
-    at: float
-    pod: PodRecord
-    code: int | None = None
-
-
-def related_names(kind: Kind, name: str, cluster: str | None = None) -> list[str]:
-    """The objects whose events tell why a job has no pods."""
-    child = {"TrainJob": f"{name}-node-0", "MPIJob": f"{name}-launcher"}.get(kind.name, cluster)
-    return [name, child] if child else [name]
 
 
 def job_status(seen: JobSnapshot, now: float) -> JobStatus:
@@ -84,7 +35,7 @@ def job_status(seen: JobSnapshot, now: float) -> JobStatus:
     if job.unreadable:
         raise job.unreadable.with_traceback(None)
     verdict = with_workers(job.verdict, job, replicas)
-    if job.deleted_at and (not verdict.state.is_over or (verdict.state is State.FAILED and _since(verdict, job))):
+    if _is_ended_by_deletion(job, verdict):
         verdict = ControllerStatus(State.FAILED, "It was deleted.", Cause.CANCELLED, job.deleted_at)
     elif not verdict.state.is_over:
         verdict = with_workers(_unfinished(seen, job, replicas, now), job, replicas)
@@ -92,11 +43,10 @@ def job_status(seen: JobSnapshot, now: float) -> JobStatus:
     if verdict.state is State.SUCCEEDED and (evicted := _cut_short(job, replicas, verdict)):
         message = f"The program in {evicted.name} exited with code 0 on being told to stop, so it has not finished."
         verdict = ControllerStatus(State.FAILED, message, Cause.PREEMPTED, verdict.at)
-    faults = _faults(replicas, verdict) if verdict.state is not State.SUCCEEDED else {}
-    faults = {name: fault for name, fault in faults.items() if not _is_ray_shutdown(fault, job)}
+    faults = replica_faults(job, replicas, verdict) if verdict.state is not State.SUCCEEDED else {}
     cause, message = verdict.cause, verdict.message
     if verdict.state is State.FAILED:
-        faults = _to_blame(faults, cause)
+        faults = to_blame(faults, cause)
         cause = cause or next((fault.cause for fault in faults.values()), None)
         if cause is None and (preempted := [one.text for one in seen.events if one.text.startswith("Preempted")]):
             cause, message = Cause.PREEMPTED, preempted[-1]
@@ -106,28 +56,30 @@ def job_status(seen: JobSnapshot, now: float) -> JobStatus:
         message = f"{message}\nIts pods are gone, so their logs and exit codes are missing.".strip()
     has_run = verdict.state is not State.PENDING or (job.kind is not RAY_JOB and _gang_has_started(job, replicas))
     started_at = _started_at(job, replicas) if has_run else None
+    is_being_deleted = job.deleted_at is not None and not job.is_gone
     return JobStatus(
         state=verdict.state,
-        cause=cause or Cause.PROGRAM_ERROR if verdict.state is State.FAILED else None,
+        cause=(cause or Cause.PROGRAM_ERROR) if verdict.state is State.FAILED else None,
         message=message,
         replicas=[_replica(name, pods, faults.get(name), verdict.state) for name, pods in replicas.items()],
         events=[*job.conditions, *_warnings(seen)],
         started_at=started_at,
         finished_at=max(verdict.at, started_at or 0) if verdict.at else None,
-        has_live_resources=verdict.state.is_over
-        and (has_live_resources or (job.deleted_at is not None and not job.is_gone)),
+        has_live_resources=verdict.state.is_over and (has_live_resources or is_being_deleted),
         is_suspended=verdict.state is State.PENDING and bool(job.suspension),
     )
 
 
-def _has_given_up_on_master(job: JobRecord, replicas: dict[str, list[PodRecord]], faults: dict[str, _Fault]) -> bool:
+def _has_given_up_on_master(job: JobRecord, replicas: dict[str, list[PodRecord]], faults: dict[str, Fault]) -> bool:
     has_run = job.has_run or any(pod.started_at for pod in replicas.get("master:0", []))
     return not has_run and bool(faults) and all(fault.pod.container == "init-pytorch" for fault in faults.values())
 
 
-def _since(verdict: ControllerStatus, job: JobRecord) -> bool:
-    """Whether it failed only once its deletion had begun."""
-    return (verdict.at or 0) > (job.deleted_at or 0)
+def _is_ended_by_deletion(job: JobRecord, verdict: ControllerStatus) -> bool:
+    """It is being deleted, and has not ended, or failed only once that had begun."""
+    if not job.deleted_at:
+        return False
+    return not verdict.state.is_over or (verdict.state is State.FAILED and (verdict.at or 0) > job.deleted_at)
 
 
 def _cut_short(job: JobRecord, replicas: dict[str, list[PodRecord]], success: ControllerStatus) -> PodRecord | None:
@@ -171,13 +123,13 @@ def _unfinished(
     if job.suspension:
         return ControllerStatus(State.PENDING, job.suspension)
     latest = {name: pods[-1] for name, pods in replicas.items() if pods and not pods[-1].is_gone}
-    if any(pod.waiting.startswith(_NEVER_STARTS) for pod in latest.values()):
+    if any(pod.waiting.startswith(NEVER_STARTS) for pod in latest.values()):
         return ControllerStatus(State.FAILED, "A container can never start.", Cause.BAD_CONFIG)
     if refusal := _refusal(seen, job, len(latest), now):
         return refusal
-    if job.fails_at_first_fault and (faults := _first_faults(replicas)):
+    if job.fails_at_first_fault and (faults := failed_nodes(replicas)):
         return ControllerStatus(State.FAILED, "A node has failed.", at=min(fault.at for fault in faults))
-    if job.has_result_in_log and not replicas.get("submitter:0") and (faults := _crashed_ray_nodes(seen)):
+    if job.has_result_in_log and not replicas.get("submitter:0") and (faults := crashed_ray_nodes(seen.pods)):
         return ControllerStatus(State.FAILED, "A Ray node could not start.", at=min(fault.at for fault in faults))
     if job.kind is TRAIN_JOB and not seen.pods:
         refusals = [one.text for one in seen.events if one.text.startswith("TrainJobResourcesCreationFailed")]
@@ -215,18 +167,6 @@ def _refusal(seen: JobSnapshot, job: JobRecord, pod_count: int, now: float) -> C
     return None
 
 
-def _first_faults(replicas: dict[str, list[PodRecord]]) -> list[_Fault]:
-    """Crashes and evictions. A pod that was only deleted may have been suspended by Kueue, and then comes back."""
-    faults = [_fault(pod) for name, pods in replicas.items() if name.startswith("node:") for pod in pods]
-    return [fault for fault in faults if fault and fault.cause is not Cause.LOST and fault.pod.started_at]
-
-
-def _crashed_ray_nodes(seen: JobSnapshot) -> list[_Fault]:
-    """KubeRay would replace for ever a node that has no Ray, or that cannot install the job's requirements."""
-    faults = [_fault(pod) for pod in seen.pods if pod.label == RAY_CLUSTER_LABEL and pod.started_at]
-    return [fault for fault in faults if fault and fault.cause in (Cause.PROGRAM_ERROR, Cause.OUT_OF_MEMORY)]
-
-
 def _despite_sidecars(
     job: JobRecord, replicas: dict[str, list[PodRecord]], latest: dict[str, PodRecord]
 ) -> ControllerStatus | None:
@@ -252,96 +192,7 @@ def _outlived(pod: PodRecord) -> str:
     return f"The program in {pod.name} has ended, and container {', '.join(pod.sidecars)} keeps the pod open."
 
 
-def _is_own_crash(pod: PodRecord, ended: Exit) -> bool:
-    """As opposed to an end that deleting the pod brought about. Times are in whole seconds."""
-    if pod.deleted_at is None or ended.at < pod.deleted_at or ended.reason == "OOMKilled":
-        return ended.code != 0
-    return ended.at == pod.deleted_at and ended.code not in (0, 137, 143)
-
-
-def _fault(pod: PodRecord) -> _Fault | None:
-    code = pod.exit.code if pod.exit else None
-    if pod.waiting.startswith(_NEVER_STARTS):
-        return _Fault(Cause.BAD_CONFIG, f"cannot start ({pod.waiting})", pod.created_at, pod)
-    if pod.disruption:
-        return _Fault(Cause.PREEMPTED, f"was disrupted ({pod.disruption[0]})", pod.disruption[1], pod, code)
-    for ended in (pod.exit, pod.earlier_exit):
-        if ended and _is_own_crash(pod, ended):
-            return _crash(pod, ended)
-    if (pod.deleted_at or pod.is_gone) and code != 0:
-        return _Fault(Cause.LOST, "had its pod deleted", pod.deleted_at or float("inf"), pod, code)
-    return None
-
-
-def _crash(pod: PodRecord, ended: Exit) -> _Fault:
-    if ended.reason == "OOMKilled":
-        why = f"at its {pod.memory_limit} limit" if pod.memory_limit else "when its node ran out of memory"
-        return _Fault(
-            Cause.OUT_OF_MEMORY, f"was killed {why} (OOMKilled, exit {ended.code})", ended.at, pod, ended.code
-        )
-    reason = f"exited with code {ended.code}"
-    if ended.reason in ("StartError", "ContainerCannotRun"):
-        reason = f"could not be started ({ended.message.strip()[:300]})"
-    elif ended.reason not in ("", "Error"):
-        reason += f" ({ended.reason})"
-    if pod.started_at is None and ended.reason == "Error":
-        reason += f" in container {pod.container}"
-    return _Fault(Cause.PROGRAM_ERROR, reason, ended.at, pod, ended.code)
-
-
-def _faults(replicas: dict[str, list[PodRecord]], verdict: ControllerStatus) -> dict[str, _Fault]:
-    """Each replica's most telling fault. While the job goes on, only those that it has not got over."""
-    found = {}
-    for name, pods in replicas.items():
-        if verdict.state.is_over:
-            # Deletions say nothing once the pod is replaced, or when the controller makes them on giving up.
-            gave_up = "specified backoff limit" in verdict.message and "BackoffLimitExceeded" not in verdict.message
-            faults = [
-                fault
-                for fault in map(_fault, pods)
-                if fault
-                and (
-                    fault.cause is not Cause.LOST
-                    or (fault.pod is pods[-1] and fault.at <= (verdict.at or 0) and not gave_up)
-                )
-            ]
-        else:
-            ran = [pod for pod in pods if pod.started_at or pod.exit][-1:]
-            faults = [fault for fault in map(_fault, ran) if fault and fault.cause is not Cause.LOST]
-        if faults:
-            recent = _recent(faults, faults)
-            found[name] = min(reversed(recent), key=lambda fault: (fault.cause is Cause.LOST, _weight(fault)))
-    return found
-
-
-def _is_ray_shutdown(fault: _Fault, job: JobRecord) -> bool:
-    """KubeRay deletes a job's cluster in the very second in which the job ends, and Ray then exits with any code."""
-    pod, ended_at = fault.pod, job.verdict.at
-    if pod.label != RAY_CLUSTER_LABEL or pod.disruption or not (pod.deleted_at and ended_at):
-        return False
-    return fault.at >= pod.deleted_at >= ended_at and fault.cause is not Cause.OUT_OF_MEMORY
-
-
-def _weight(fault: _Fault) -> int:
-    return _BY_WEIGHT.index(fault.cause)
-
-
-def _recent(faults: Iterable[_Fault], among: Iterable[_Fault]) -> list[_Fault]:
-    last = max(fault.at for fault in among)
-    return [fault for fault in faults if fault.at >= last - _AFTERMATH_SECONDS]
-
-
-def _to_blame(faults: dict[str, _Fault], settled: Cause | None) -> dict[str, _Fault]:
-    """When one replica goes its peers crash too, so the weightiest cause stands, and its earliest fault is first."""
-    recent = _recent(faults.values(), faults.values()) if faults else []
-    first_other = min((fault.at for fault in recent if fault.cause is not Cause.LOST), default=float("inf"))
-    recent = [fault for fault in recent if fault.cause is not Cause.LOST or fault.at < first_other]
-    cause = settled or (min(recent, key=_weight).cause if recent else None)
-    blamed = {name: fault for name, fault in faults.items() if fault in recent and fault.cause is cause}
-    return dict(sorted(blamed.items(), key=lambda item: item[1].at))
-
-
-def _replica(name: str, pods: list[PodRecord], fault: _Fault | None, job_state: State) -> Replica:
+def _replica(name: str, pods: list[PodRecord], fault: Fault | None, job_state: State) -> Replica:
     pod = pods[-1] if pods else None
     if fault:
         has_recovered = fault.pod.is_running and not fault.pod.disruption and not job_state.is_over

@@ -10,7 +10,14 @@ import re
 from airflow.sdk import ObjectStoragePath
 
 from airflow_trainjobs.backends.kubernetes import access, code_upload, labels, program, train_job
-from airflow_trainjobs.backends.kubernetes.client import STRICT, ApiRefusal, Client, Conflict, Json, NotFound
+from airflow_trainjobs.backends.kubernetes.client import (
+    STRICT,
+    ApiConflict,
+    ApiRefusal,
+    Json,
+    KubernetesClient,
+    NotFound,
+)
 from airflow_trainjobs.backends.kubernetes.deletion import delete_job
 from airflow_trainjobs.backends.kubernetes.kinds import JOB, RAY_JOB, TRAIN_JOB, Kind, kind_of
 from airflow_trainjobs.backends.kubernetes.records import read_job
@@ -27,14 +34,14 @@ _COMPANION_GONE_SECONDS = 10
 _PAUSE = 0.25
 
 
-async def submit(client: Client, plan: Plan, payload: Payload) -> JobRef:
+async def submit(client: KubernetesClient, plan: Plan, payload: Payload) -> JobRef:
     job, *companions = await asyncio.to_thread(filled_in, plan, payload, client.target)
     secrets = [[item.get("data"), item.get("stringData")] for item in companions if item["kind"] == "Secret"]
     with Redactor(secrets).errors():
         return await _submit(client, plan, payload, job, companions)
 
 
-async def _submit(client: Client, plan: Plan, payload: Payload, job: Json, companions: list[Json]) -> JobRef:
+async def _submit(client: KubernetesClient, plan: Plan, payload: Payload, job: Json, companions: list[Json]) -> JobRef:
     kind, namespace = kind_of(job), job["metadata"]["namespace"]
     if await access.is_missing(client, kind):
         raise access.not_installed(client, kind)
@@ -50,14 +57,14 @@ async def _submit(client: Client, plan: Plan, payload: Payload, job: Json, compa
             await asyncio.to_thread(_upload, client.target, str(uri), payload.code)
         try:
             created = await _create(client, kind, job, plan)
-        except Conflict:
+        except ApiConflict:
             raise Unavailable(f"{kind.name} {plan.job.name} appeared while it was being submitted.") from None
     if not read_job(kind, created).verdict.state.is_over:
         await _add_companions(client, kind, created, placed, plan)
     return dataclasses.replace(plan.job, extra=plan.job.extra | {"uid": created["metadata"]["uid"]})
 
 
-async def _create(client: Client, kind: Kind, job: Json, plan: Plan) -> Json:
+async def _create(client: KubernetesClient, kind: Kind, job: Json, plan: Plan) -> Json:
     """Trainer and KubeRay have added fields under the same apiVersion."""
     path = kind.path(job["metadata"]["namespace"])
     try:
@@ -72,7 +79,7 @@ async def _create(client: Client, kind: Kind, job: Json, plan: Plan) -> Json:
     return await client.request("POST", path, job, params=STRICT)
 
 
-async def _ours_or_room(client: Client, kind: Kind, plan: Plan) -> Json | None:
+async def _ours_or_room(client: KubernetesClient, kind: Kind, plan: Plan) -> Json | None:
     """The job if an earlier call made it. Otherwise None, once its name is free."""
     path = kind.path(str(plan.job.namespace), plan.job.name)
     for _ in range(int(_GONE_SECONDS / _PAUSE)):
@@ -107,7 +114,7 @@ def _check_replaceable(kind: Kind, found: Json, owner: Owner) -> None:
     )
 
 
-async def _try_companion(client: Client, path: str, item: Json, plan: Plan) -> None:
+async def _try_companion(client: KubernetesClient, path: str, item: Json, plan: Plan) -> None:
     """A dry run, so that a refusal comes before anything exists, and a name found taken later is taken by us."""
     if is_code_part(plan.spec, item):
         return
@@ -115,7 +122,7 @@ async def _try_companion(client: Client, path: str, item: Json, plan: Plan) -> N
         try:
             await client.request("POST", path, item, params=STRICT | {"dryRun": "All"})
             return
-        except Conflict as conflict:
+        except ApiConflict as conflict:
             is_leaving = "being deleted" in str(conflict)
         except NotFound as error:
             raise BadConfig(f"{error}. Check the namespace and the apiVersion of the {item['kind']}.") from None
@@ -129,7 +136,9 @@ async def _try_companion(client: Client, path: str, item: Json, plan: Plan) -> N
     )
 
 
-async def _add_companions(client: Client, kind: Kind, job: Json, placed: list[tuple[str, Json]], plan: Plan) -> None:
+async def _add_companions(
+    client: KubernetesClient, kind: Kind, job: Json, placed: list[tuple[str, Json]], plan: Plan
+) -> None:
     """After the job, so that each is owned from the start and no crash can orphan it. Pods wait for them."""
     namespace, name, uid = (job["metadata"][key] for key in ("namespace", "name", "uid"))
     try:
@@ -144,7 +153,7 @@ async def _add_companions(client: Client, kind: Kind, job: Json, placed: list[tu
             reference = {key: owner[key] for key in ("apiVersion", "kind")}
             reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
             item["metadata"]["ownerReferences"] = [reference]
-            with contextlib.suppress(Conflict):
+            with contextlib.suppress(ApiConflict):
                 await client.request("POST", path, item, params=STRICT)
     except TrainJobError:
         await delete_job(client, kind, kind.path(namespace, name), uid)

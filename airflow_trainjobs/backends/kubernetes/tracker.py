@@ -8,16 +8,17 @@ import contextvars
 import time
 from collections.abc import Collection, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_trainjobs.backends.kubernetes import labels, results
-from airflow_trainjobs.backends.kubernetes.client import ApiRefusal, Client, Json
+from airflow_trainjobs.backends.kubernetes.client import ApiRefusal, Json, KubernetesClient
 from airflow_trainjobs.backends.kubernetes.kinds import Kind, kinds_named
 from airflow_trainjobs.backends.kubernetes.log_streams import LogStreams
 from airflow_trainjobs.backends.kubernetes.logs import LogReader
 from airflow_trainjobs.backends.kubernetes.namespace import Namespace, with_events
 from airflow_trainjobs.backends.kubernetes.records import Event, PodRecord
-from airflow_trainjobs.backends.kubernetes.status import JobSnapshot, job_status
+from airflow_trainjobs.backends.kubernetes.snapshot import JobSnapshot
+from airflow_trainjobs.backends.kubernetes.status import job_status
 from airflow_trainjobs.backends.kubernetes.validation import check_namespace, is_name
 from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable, Unreadable
 from airflow_trainjobs.core.spec import JobRef
@@ -32,6 +33,14 @@ _IN_THE_LOG = "in-the-log"  # not JSON, so that no release reads it as a result
 _MAX_RESCUED = 32  # pods of one job
 
 
+class Rescue(NamedTuple):
+    """The last lines of one run of a pod that is on its way out, and the task that reads them."""
+
+    lines: bytearray
+    task: asyncio.Task[None]
+    restarts: int
+
+
 @dataclass(slots=True)
 class Followed:
     namespace: Namespace
@@ -39,11 +48,11 @@ class Followed:
     reads_logs: bool = False
     is_saving: bool = False
     preemptions: list[Event] | None = None  # known once its end has been looked into
-    rescued: dict[str, tuple[bytearray, asyncio.Task[None], int]] | None = None  # by pod UID, with the run's number
+    rescued: dict[str, Rescue] | None = None  # by pod UID
 
 
 class KubernetesTracker:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: KubernetesClient) -> None:
         self.reader, self.streams = LogReader(client), LogStreams(client)
         self._client = client
         self._namespaces: dict[str, Namespace] = {}
@@ -69,7 +78,7 @@ class KubernetesTracker:
             return None
         if name not in self._namespaces:
             self._namespaces[name] = Namespace(self._client, name, self._touch, self._on_pod)
-        self._namespaces[name].view.follow(job, kind)
+        self._namespaces[name].cache.follow(job, kind)
         return self._followed.setdefault(job, Followed(self._namespaces[name], kind))
 
     async def _find_kind(self, job: JobRef, namespace: str, kinds: list[Kind]) -> Kind | None:
@@ -91,10 +100,10 @@ class KubernetesTracker:
             alarm.cancel()
         if (followed := self._followed.pop(job, None)) is None:
             return
-        for _, task, _ in (followed.rescued or {}).values():
-            task.cancel()
-        followed.namespace.view.forget(job)
-        if not followed.namespace.view.followed:
+        for rescue in (followed.rescued or {}).values():
+            rescue.task.cancel()
+        followed.namespace.cache.forget(job)
+        if not followed.namespace.cache.followed:
             self._keep(*self._namespaces.pop(followed.namespace.name).stop())
 
     def kind_of(self, job: JobRef) -> str | None:
@@ -129,7 +138,7 @@ class KubernetesTracker:
         return statuses
 
     def _watch(self, namespace: Namespace, kind: Kind) -> None:
-        if namespace.view.followed:  # its last job may have been forgotten meanwhile
+        if namespace.cache.followed:  # its last job may have been forgotten meanwhile
             self._keep(*namespace.watch(kind))
 
     async def _observe_group(
@@ -151,7 +160,7 @@ class KubernetesTracker:
             if namespace.is_current(job, kind):
                 self._changed.discard(job)
                 try:
-                    status = self._status(job, followed, namespace.view.snapshot(job, kind))
+                    status = self._status(job, followed, namespace.cache.snapshot(job, kind))
                 except Unreadable as error:
                     errors[job] = error
                     continue
@@ -179,7 +188,7 @@ class KubernetesTracker:
         if _is_unexplained(status := job_status(seen, time.time())) and followed.preemptions is None:
             has_culprit = status.cause is not Cause.LOST and any(one.state is State.FAILED for one in status.replicas)
             followed.preemptions = [] if has_culprit or status.cause is None else await namespace.preemptions(seen)
-        return self._status(job, followed, namespace.view.snapshot(job, kind))
+        return self._status(job, followed, namespace.cache.snapshot(job, kind))
 
     def _status(self, job: JobRef, followed: Followed, seen: JobSnapshot) -> JobStatus:
         now = time.time()
@@ -251,12 +260,13 @@ class KubernetesTracker:
         if not (is_leaving or (pod.exit and pod.exit.code and followed.kind.roles_key)):
             return
         rescued = followed.rescued = followed.rescued or {}
-        if pod.uid not in rescued or rescued[pod.uid][2] != pod.restarts:
-            if replaced := rescued.pop(next(iter(rescued)) if len(rescued) >= _MAX_RESCUED else pod.uid, None):
-                replaced[1].cancel()
+        if pod.uid not in rescued or rescued[pod.uid].restarts != pod.restarts:
+            to_replace = next(iter(rescued)) if len(rescued) >= _MAX_RESCUED else pod.uid
+            if replaced := rescued.pop(to_replace, None):
+                replaced.task.cancel()
             lines = bytearray()
             task = self._start(self.reader.rescue(followed.namespace.name, pod, lines), "rescue")
-            rescued[pod.uid] = (lines, task, pod.restarts)
+            rescued[pod.uid] = Rescue(lines, task, pod.restarts)
 
     def _start(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
         task = asyncio.create_task(work, name=f"trainjobs {name}", context=contextvars.Context())

@@ -55,14 +55,12 @@ class LocalBackend(Backend):
         output_dir = str(_local_path("output_dir", spec.output_uri or str(folder / "output")))
         checkpoint_dir = str(_local_path("the checkpoint folder", spec.checkpoint_uri or str(folder / "checkpoints")))
         downloads = {name: uri for name, uri in spec.inputs.items() if is_remote(uri)}
-        inputs = {
-            name: str(
-                folder / "inputs" / name / Path(uri).name
-                if name in downloads
-                else _local_path(f"inputs[{name!r}]", uri)
-            )
-            for name, uri in spec.inputs.items()
-        }
+        inputs: dict[str, str] = {}
+        for name, uri in spec.inputs.items():
+            if name in downloads:
+                inputs[name] = str(folder / "inputs" / name / Path(uri).name)
+            else:
+                inputs[name] = str(_local_path(f"inputs[{name!r}]", uri))
         paths = {"output_dir": output_dir, "checkpoint_dir": checkpoint_dir}
         paths |= {f"inputs.{name}": path for name, path in inputs.items()}
         env = {"TRAINJOB_OUTPUT_DIR": output_dir, "TRAINJOB_CHECKPOINT_DIR": checkpoint_dir}
@@ -256,8 +254,9 @@ def _read_logs(folder: JobFolder, replicas: Sequence[str], cursor: Mapping[str, 
         unread = start + len(data) < size
         texts, used = split_lines(data, final=final and not unread)
         if tail is not None:
-            # After a jump, the first line is only the end of one.
-            texts = (texts[1:] or texts if start > offset else texts)[-tail:]
+            if start > offset and len(texts) > 1:  # after a jump, the first line is only the end of one
+                texts = texts[1:]
+            texts = texts[-tail:]
             skipped += max(0, start + used - offset - sum(len(text.encode()) + 1 for text in texts))
         lines += [LogLine(replica, text) for text in texts]
         offsets[replica] = start + used

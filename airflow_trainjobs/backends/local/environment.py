@@ -68,8 +68,7 @@ def withheld_names(given: Collection[str] = ()) -> list[str]:
     names = [name for name in names if re.fullmatch(r"\w{1,80}", name) and not _is_any(name, _UNREMARKABLE)]
 
     def rank(name: str) -> tuple[bool, bool, str]:
-        is_a_setting = _is_any(name, _BASICS + _LIBRARIES) and not _is_any(name, _NOT_THE_JOBS)
-        return not is_a_setting, not _SECRET_NAME.search(name), name
+        return not _is_setting(name), not _SECRET_NAME.search(name), name
 
     return sorted(names, key=rank)
 
@@ -88,7 +87,11 @@ def withheld_note(names: Sequence[str], last_output: str, listed_in: Path) -> st
 
 
 def _is_kept(name: str, value: str) -> bool:
-    return _is_any(name, _BASICS + _LIBRARIES) and not _is_any(name, _NOT_THE_JOBS) and not _is_secret(name, value)
+    return _is_setting(name) and not _is_secret(name, value)
+
+
+def _is_setting(name: str) -> bool:
+    return _is_any(name, _BASICS + _LIBRARIES) and not _is_any(name, _NOT_THE_JOBS)
 
 
 def _is_secret(name: str, value: str) -> bool:

@@ -92,9 +92,12 @@ class Supervisor:
             process.terminate()
         give_up_at = time.monotonic() + self._grace() + 5
         while time.monotonic() < give_up_at and any(process.poll() is None for process in self.processes):
-            with contextlib.suppress(OSError):
-                os.utime(self.folder.status)
+            self._heartbeat()
             time.sleep(0.1)
+
+    def _heartbeat(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.folder.status)
 
     def _grace(self) -> float:
         return self.request["launch"].get("stop_grace", GRACE_SECONDS)
@@ -125,8 +128,7 @@ class Supervisor:
             # A copy-on-write disk has no room even for that, so the result waits here until there is some.
             if self._interruption():
                 return None
-            with contextlib.suppress(OSError):
-                os.utime(self.folder.status)
+            self._heartbeat()
             time.sleep(1)
 
     def _save(self, **changes: Any) -> None:
@@ -185,8 +187,7 @@ class Supervisor:
                 return ending
             if time.monotonic() >= next_beat:
                 next_beat = time.monotonic() + 1
-                with contextlib.suppress(OSError):
-                    os.utime(self.folder.status)
+                self._heartbeat()
                 if ending := self._enforce_memory():
                     return ending
             time.sleep(0.1)

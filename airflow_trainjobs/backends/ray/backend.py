@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from airflow_trainjobs.backends.ray import checks, status, versions
-from airflow_trainjobs.backends.ray.client import RayClient, Record
+from airflow_trainjobs.backends.ray.client import JobDetails, RayClient
 from airflow_trainjobs.backends.ray.connection import read_connection
 from airflow_trainjobs.backends.ray.logs import LogFile, read_numbered, read_plain
 from airflow_trainjobs.backends.ray.request import ABOUT, package_uri, render_request, with_secrets
@@ -140,8 +140,8 @@ class RayBackend(Backend):
             if record["status"] == "PENDING":
                 await self._withdraw(job.name)
         elif record and remove:
-            await self._delete_if_over(_withdrawal(job.name))
-            await self._delete_if_over(_question(job.name))
+            await self._delete_if_over(_withdrawal_job_name(job.name))
+            await self._delete_if_over(_stacks_job_name(job.name))
             await self.client.call_job("DELETE", job.name)
 
     async def request_stacks(self, job: JobRef) -> None:
@@ -149,10 +149,10 @@ class RayBackend(Backend):
         record = await self.client.call_job("GET", job.name)
         if not (record and status.is_driven(record)):
             raise BadConfig("This Ray job runs with nothing of ours around it, so it cannot be asked.")
-        await self._delete_if_over(_question(job.name))
+        await self._delete_if_over(_stacks_job_name(job.name))
         files = f"trainjob-*.{glob.escape(job.name)}/{bootstrap.REQUEST_FILE}"
         entrypoint = shlex.join(["python", "-c", _REQUEST_STACKS, files])
-        await self.client.submit({"submission_id": _question(job.name), "entrypoint": entrypoint})
+        await self.client.submit({"submission_id": _stacks_job_name(job.name), "entrypoint": entrypoint})
 
     async def collect(self, job: JobRef) -> JobOutputs:
         if (record := await self.client.call_job("GET", job.name)) is None:
@@ -229,15 +229,17 @@ class RayBackend(Backend):
     def _handle(self, name: str) -> JobRef:
         return JobRef(self.target.name, name, token=name)
 
-    def _log_file(self, record: Record) -> LogFile | None:
+    def _log_file(self, record: JobDetails) -> LogFile | None:
         if not (node := record.get("driver_node_id")):
             return None
         return LogFile(self.client, record["submission_id"], node, is_numbered=status.is_driven(record))
 
-    async def _list(self) -> list[Record]:
+    async def _list(self) -> list[JobDetails]:
         return await self.client.call("GET", "/api/jobs/")
 
-    async def _read(self, records: Mapping[str, Record | None]) -> tuple[dict[str, JobStatus], dict[str, Unreadable]]:
+    async def _read(
+        self, records: Mapping[str, JobDetails | None]
+    ) -> tuple[dict[str, JobStatus], dict[str, Unreadable]]:
         statuses, errors = {}, {}
         for index, (name, record) in enumerate(records.items()):
             seen = self._seen.get(name)
@@ -254,7 +256,7 @@ class RayBackend(Backend):
                 await asyncio.sleep(0)
         return statuses, errors
 
-    async def _has_actors(self, name: str, record: Record) -> bool:
+    async def _has_actors(self, name: str, record: JobDetails) -> bool:
         """For a driver that files no start, such as the first release's. It makes actors only once all have room."""
         if not record.get("job_id") or time.monotonic() < self._actors_due.get(name, 0):
             return False
@@ -266,9 +268,9 @@ class RayBackend(Backend):
 
     async def _withdraw(self, name: str) -> None:
         """Ray cannot stop a pending job: it keeps asking for nodes, and starts later. A tiny job ends its actor."""
-        await self._delete_if_over(_withdrawal(name))
+        await self._delete_if_over(_withdrawal_job_name(name))
         request = {
-            "submission_id": _withdrawal(name),
+            "submission_id": _withdrawal_job_name(name),
             "entrypoint": shlex.join(["python", "-c", _WITHDRAW, name]),
             # On the head, and at most three at a time.
             "entrypoint_resources": {"node:__internal_head__": 0.3},
@@ -281,9 +283,9 @@ class RayBackend(Backend):
             await self.client.call_job("DELETE", name)
 
 
-def _question(name: str) -> str:
+def _stacks_job_name(name: str) -> str:
     return f"stacks-{name}"
 
 
-def _withdrawal(name: str) -> str:
+def _withdrawal_job_name(name: str) -> str:
     return f"withdraw-{name}"

@@ -18,7 +18,7 @@ from airflow_trainjobs.core.errors import BadConfig, Unavailable
 from airflow_trainjobs.core.redaction import without_credentials
 from airflow_trainjobs.engine.proxies import proxy_for
 
-Record = dict[str, Any]  # Ray's JobDetails
+JobDetails = dict[str, Any]  # Ray's record of a job
 
 SOCKETS = 8  # the dashboard's state API turns callers away beyond 100 at once, whoever they are
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=90)

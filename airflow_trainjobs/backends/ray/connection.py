@@ -102,7 +102,8 @@ def _url(
     bare = not has_scheme(address)
     try:
         parts = urlsplit(f"{(scheme or 'http').rstrip(':/')}://{address}" if bare else address)
-        port = parts.port or (int(port) if port else default_port if bare and parts.scheme == "http" else None)
+        fallback = default_port if bare and parts.scheme == "http" else None
+        port = parts.port or (int(port) if port else fallback)
         valid = parts.hostname and parts.scheme in ("http", "https") and not re.search(r"[\s@]", parts.netloc)
     except ValueError:
         valid = False

@@ -93,13 +93,9 @@ async def _numbered_tail(file: LogFile, replicas: Collection[str], cursor: Mappi
         found = [(match, line) for match, line in matched if match]
         wanted = [(match, line) for match, line in found if int(match[2]) > done and match[1].decode() in replicas]
         # A quiet replica's last lines can lie far back among the others'.
-        if (
-            len(wanted) >= tail
-            or whole
-            or len(window) < count
-            or count > 10_000
-            or (found and int(found[0][0][2]) <= done)
-        ):
+        is_last = whole or len(window) < count or count > 10_000
+        reaches_cursor = bool(found) and int(found[0][0][2]) <= done
+        if len(wanted) >= tail or is_last or reaches_cursor:
             break
         count *= 8
     kept = wanted[-tail:] if tail else []

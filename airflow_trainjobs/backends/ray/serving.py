@@ -136,8 +136,8 @@ class RayServing(ServingBackend):
         version, owner = code.digest(shipping.runtime_archive()), what.owner.instance
         settings = hashlib.sha256(json.dumps([request, options, version, owner], sort_keys=True).encode()).hexdigest()
         variables = {_SETTINGS: settings, _OWNER: owner}
-        marks = {"name": _DEPLOYMENT, "ray_actor_options": {"runtime_env": {"env_vars": variables}}}
-        deployment = merge(options, marks)
+        ours = {"name": _DEPLOYMENT, "ray_actor_options": {"runtime_env": {"env_vars": variables}}}
+        deployment = merge(options, ours)
         actor = deployment["ray_actor_options"]
         if not actor.get("num_gpus") and not chooses_gpus(actor["runtime_env"]["env_vars"]):
             actor["runtime_env"]["env_vars"][VISIBLE_GPUS] = ""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Required, TypedDict
 
 from msgspec import Meta
 
-from airflow_trainjobs.backends.ray.client import Record, last_line
+from airflow_trainjobs.backends.ray.client import JobDetails, last_line
 from airflow_trainjobs.backends.ray.request import ABOUT
 from airflow_trainjobs.core.errors import Cause
 from airflow_trainjobs.core.spec import Owner
@@ -54,7 +54,7 @@ class About:
     driven: bool
 
 
-class Ending(TypedDict, total=False):
+class ReplicaExit(TypedDict, total=False):
     name: Required[str]
     exit_code: Required[int | None]
     where: str | None
@@ -65,7 +65,7 @@ class DriverReport(TypedDict, total=False):
     cause: Cause
     blame: str
     message: str
-    replicas: list[Ending]
+    replicas: list[ReplicaExit]
     outputs: dict[str, Any]
     metrics: dict[str, Any]
 
@@ -73,24 +73,24 @@ class DriverReport(TypedDict, total=False):
 _FOREIGN = About(None, ["worker:0"], {}, driven=False)
 
 
-def about(record: Record) -> About:
+def about(record: JobDetails) -> About:
     """What stands in for it, where someone else submitted the job."""
     text = (record.get("metadata") or {}).get(ABOUT)
     return _FOREIGN if text is None else read_label(About, text, "Ray job")
 
 
-def is_driven(record: Record) -> bool:
+def is_driven(record: JobDetails) -> bool:
     return about(record).driven
 
 
-def _filed_start(record: Record) -> float | None:
+def _filed_start(record: JobDetails) -> float | None:
     try:
         return float((record.get("metadata") or {})[STARTED])
     except (KeyError, ValueError):
         return None
 
 
-def find_verdict(record: Record, log: str = "") -> DriverReport:
+def find_verdict(record: JobDetails, log: str = "") -> DriverReport:
     """The driver's last word: from the metadata, or else from the end of the log, where it falls back on."""
     text = (record.get("metadata") or {}).get(VERDICT)
     if not text:
@@ -101,14 +101,14 @@ def find_verdict(record: Record, log: str = "") -> DriverReport:
     return read_label(DriverReport, text, "Ray job's result")
 
 
-def awaits_placement(record: Record) -> bool:
+def awaits_placement(record: JobDetails) -> bool:
     """Ray calls a job of several replicas running as soon as its driver is. The driver files when they start."""
     ending = VERDICT in (record.get("metadata") or {}) and "started_at" in find_verdict(record)
     started = ending or _filed_start(record) is not None
     return record["status"] == "RUNNING" and len(about(record).replicas) > 1 and not started
 
 
-def read_status(record: Record, *, placed: bool = True, was_queued: bool = False) -> JobStatus:
+def read_status(record: JobDetails, *, placed: bool = True, was_queued: bool = False) -> JobStatus:
     """Ray's `start_time` is when the job was submitted, so it stands in for the start only as a last resort."""
     ours, phase = about(record), record["status"]
     submitted_at, finished_at = (record.get(key) and record[key] / 1000 for key in ("start_time", "end_time"))
@@ -135,7 +135,7 @@ def read_status(record: Record, *, placed: bool = True, was_queued: bool = False
     )
 
 
-def _why_pending(record: Record, ours: About) -> str:
+def _why_pending(record: JobDetails, ours: About) -> str:
     needs = ", ".join(
         f"{format_size(int(amount))} of memory" if name == "memory" else f"{amount:g} {name}"
         for name, amount in ours.needs.items()
@@ -145,14 +145,14 @@ def _why_pending(record: Record, ours: About) -> str:
     return " ".join(filter(None, [record.get("message"), needs and f"It needs {needs}."]))
 
 
-def _error_type(record: Record) -> str:
+def _error_type(record: JobDetails) -> str:
     message = record.get("message") or ""
     return record.get("error_type") or next(
         (name for words, name in _OPENINGS.items() if message.startswith(words)), ""
     )
 
 
-def _why_failed(record: Record, verdict: DriverReport) -> tuple[Cause, str]:
+def _why_failed(record: JobDetails, verdict: DriverReport) -> tuple[Cause, str]:
     if record["status"] == "STOPPED":
         return Cause.CANCELLED, "The job was stopped."
     message = record.get("message") or ""
@@ -175,13 +175,13 @@ def _why_failed(record: Record, verdict: DriverReport) -> tuple[Cause, str]:
     return cause, message
 
 
-def _replicas(record: Record, names: list[str], verdict: DriverReport, cause: Cause | None) -> list[Replica]:
+def _replicas(record: JobDetails, names: list[str], verdict: DriverReport, cause: Cause | None) -> list[Replica]:
     endings = {one["name"]: one for one in verdict.get("replicas", [])}
     blame = verdict.get("blame") or (names[0] if cause is Cause.PROGRAM_ERROR else None)
     replicas = []
     for name in names:
         own_code = record.get("driver_exit_code") if len(names) == 1 else None
-        ending = endings.get(name) or Ending(name=name, exit_code=own_code)
+        ending = endings.get(name) or ReplicaExit(name=name, exit_code=own_code)
         code, where = ending["exit_code"], ending.get("where") or ""
         if name == blame:
             reason = "was lost" if code is None else f"exited with code {code}"

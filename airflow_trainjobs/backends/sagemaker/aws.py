@@ -75,7 +75,7 @@ class _Throttled(Unavailable):
     """AWS asked us to slow down."""
 
 
-class Pace:
+class RateLimiter:
     """Spaces calls out. Being throttled halves the rate, and each success wins a little of it back."""
 
     def __init__(self, limit: float) -> None:
@@ -125,7 +125,7 @@ class Aws:
         self._clients: dict[str, Any] = {}
         self._blocking_s3: Any = None
         self._opening = asyncio.Lock()
-        self._paces: dict[str, Pace] = {}
+        self._limiters: dict[str, RateLimiter] = {}
 
     @property
     def region(self) -> str:
@@ -148,8 +148,8 @@ class Aws:
 
     async def _call_once(self, service: str, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
         rate = S3_RATE if service in ("s3", "sagemaker-runtime") else RATES.get(operation, DEFAULT_RATE)
-        pace = self._paces.setdefault(operation, Pace(rate))
-        await pace.wait()
+        limiter = self._limiters.setdefault(operation, RateLimiter(rate))
+        await limiter.wait()
         try:
             reply = await getattr(await self.client(service), xform_name(operation))(**parameters)
             if "Body" in reply:
@@ -158,13 +158,13 @@ class Aws:
         except ClientError as error:
             if error.response.get("Error", {}).get("Code") not in _THROTTLED:
                 raise self._translate(service, error) from None
-            pace.throttled()
+            limiter.throttled()
             raise _Throttled(f"AWS is throttling {operation}.") from None
         except (ParamValidationError, PartialCredentialsError, ProfileNotFound) as error:
             raise BadConfig(f"{operation} cannot be sent to {self._name!r}: {error}") from None
         except (BotoCoreError, aiohttp.ClientError, OSError) as error:
             raise Unavailable(f"AWS gave no answer to {operation}: {without_credentials(str(error))}") from None
-        pace.succeeded()
+        limiter.succeeded()
         return reply
 
     async def find(self, service: str, operation: str, **parameters: Any) -> dict[str, Any] | None:

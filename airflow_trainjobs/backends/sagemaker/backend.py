@@ -17,7 +17,7 @@ from airflow_trainjobs.backends.sagemaker.log_news import READ_SECONDS, READS_A_
 from airflow_trainjobs.backends.sagemaker.request import NAME, build_request
 from airflow_trainjobs.backends.sagemaker.status import OVER, replica_names, to_status
 from airflow_trainjobs.backends.sagemaker.tags import FIRST_OWNER_TAG, read_owner
-from airflow_trainjobs.backends.sagemaker.tracker import Record, SageMakerTracker
+from airflow_trainjobs.backends.sagemaker.tracker import SageMakerTracker, TrackedJob
 from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable, Unreadable
 from airflow_trainjobs.core.logs import LogPage
 from airflow_trainjobs.core.money import Footprint
@@ -90,7 +90,7 @@ class SageMakerBackend(Backend):
             statuses |= {job: _MISSING for job in jobs if not _could_exist(job)}
         return statuses
 
-    def _status(self, job: JobRef, record: Record) -> JobStatus:
+    def _status(self, job: JobRef, record: TrackedJob) -> JobStatus:
         """Made once for each change, since a look at 1,000 jobs mostly finds none."""
         if not record.job:
             return _MISSING

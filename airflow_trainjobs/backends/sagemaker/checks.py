@@ -17,20 +17,20 @@ from airflow_trainjobs.engine.target import Target
 
 
 async def check(aws: Aws, target: Target) -> list[CheckResult]:
-    signed_in = await _finding("credentials", _identity(aws))
+    signed_in = await _try("credentials", _identity(aws))
     if not signed_in.ok:
         return [signed_in]
     return [
         signed_in,
-        await _finding("training jobs", _jobs(aws)),
-        await _finding("logs", _logs(aws)),
-        await _finding("role", _role(aws, target)),
-        await _finding("instance type", _instance_type(aws, target)),
-        await _finding("workspace", _workspace(aws, target)),
+        await _try("training jobs", _jobs(aws)),
+        await _try("logs", _logs(aws)),
+        await _try("role", _role(aws, target)),
+        await _try("instance type", _instance_type(aws, target)),
+        await _try("workspace", _workspace(aws, target)),
     ]
 
 
-async def _finding(subject: str, attempt: Awaitable[str]) -> CheckResult:
+async def _try(subject: str, attempt: Awaitable[str]) -> CheckResult:
     try:
         return CheckResult(subject, True, await attempt)
     except (TrainJobError, Unavailable) as error:

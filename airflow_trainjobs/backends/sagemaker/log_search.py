@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from airflow_trainjobs.backends.sagemaker.aws import Aws, by_aws_clock
-from airflow_trainjobs.backends.sagemaker.log_stream import GROUP, Event
+from airflow_trainjobs.backends.sagemaker.log_stream import GROUP, LogEvent
 
 LATE_SECONDS = 30  # an event is found by when it was printed, and can arrive later than that
 LONGEST_LOOK_BACK_SECONDS = 120
@@ -35,7 +35,6 @@ class Query(NamedTuple):
 
 @dataclass
 class Found:
-    is_whole: bool
     searched_until: float  # by `time.monotonic`
     newest: dict[str, tuple[int, int]] = field(default_factory=dict)  # stream -> its last time, and events of that time
     counts: Counter[str] = field(default_factory=Counter)  # job -> events
@@ -66,16 +65,16 @@ class LogSearch:
         start = max(since - LATE_SECONDS, began - LONGEST_LOOK_BACK_SECONDS) + self._aws_clock
         request = {"logGroupName": GROUP, "startTime": int(start * 1000), "limit": EVENTS_A_SEARCH, **query.scope}
         request["filterPattern"] = WITHOUT_SAMPLES
-        events: list[Event] = []
+        events: list[LogEvent] = []
         sizes: Counter[str] = Counter()
         for _ in range(PAGES_A_SEARCH):
             reply = await self._aws.find("logs", "FilterLogEvents", **request)
             if reply is None:
-                return _found(events, True, began)
+                return _found(events, began)
             self._aws_clock = by_aws_clock(reply, time.monotonic()) - time.monotonic()
             events += reply["events"]
             if not reply.get("nextToken"):
-                return _found(events, True, began)
+                return _found(events, began)
             for event in reply["events"]:
                 sizes[_job_of(event)] += len(event["message"])
             if len(events) >= EVENTS_A_SEARCH or sizes.total() >= BYTES_A_SEARCH:
@@ -83,8 +82,8 @@ class LogSearch:
             request["nextToken"] = reply["nextToken"]
         return self._cut_short(events, sizes, since)
 
-    def _cut_short(self, events: list[Event], sizes: Counter[str], since: float) -> Found:
-        found, now = _found(events, False, since), time.monotonic()
+    def _cut_short(self, events: list[LogEvent], sizes: Counter[str], since: float) -> Found:
+        found, now = _found(events, since), time.monotonic()
         floods = [
             job
             for job, count in found.counts.items()
@@ -98,12 +97,12 @@ class LogSearch:
         return found
 
 
-def _job_of(event: Event) -> str:
+def _job_of(event: LogEvent) -> str:
     return event["logStreamName"].partition("/")[0]
 
 
-def _found(events: Iterable[Event], is_whole: bool, searched_until: float) -> Found:
-    found = Found(is_whole, searched_until)
+def _found(events: Iterable[LogEvent], searched_until: float) -> Found:
+    found = Found(searched_until)
     for event in events:  # oldest first
         stream, at = event["logStreamName"], event["timestamp"]
         last, count = found.newest.get(stream, (at, 0))

@@ -19,7 +19,7 @@ PAGES_BEFORE_A_JUMP = 10  # AWS can give empty pages without end
 _TOKEN = re.compile(r"f/([1-9]\d{55})(/s)?")
 _TIME_SHIFT = 144
 
-Event = Mapping[str, Any]
+LogEvent = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Place:
         """Under two keys, since the first release takes no more than a pair from the stream's own."""
         return {stream: [self.token, self.given], f"{stream}@": [self.time, self.count]}
 
-    def after(self, events: Sequence[Event], token: str | None) -> Place:
+    def after(self, events: Sequence[LogEvent], token: str | None) -> Place:
         time, count = self.time, self.count
         for event in events:
             if event["timestamp"] != time:
@@ -100,11 +100,11 @@ class LogStream:
                 return [event["message"] for event in events], Place(time=None, count=None).after(events, token)
         return unread[-count:], place
 
-    async def _get_from(self, place: Place) -> tuple[list[Event], str | None]:
+    async def _get_from(self, place: Place) -> tuple[list[LogEvent], str | None]:
         start = {"nextToken": place.token} if place.token else {"startTime": place.time or 0}
         return await self._get(startFromHead=True, limit=EVENTS_PER_PAGE, **start)
 
-    async def _get(self, **request: Any) -> tuple[list[Event], str | None]:
+    async def _get(self, **request: Any) -> tuple[list[LogEvent], str | None]:
         reply = await self._aws.find("logs", "GetLogEvents", logGroupName=GROUP, logStreamName=self._name, **request)
         return (reply["events"], reply["nextForwardToken"]) if reply else ([], request.get("nextToken"))
 

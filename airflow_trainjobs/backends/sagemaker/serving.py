@@ -39,9 +39,7 @@ from airflow_trainjobs.runtime.serving.layout import CARD
 SERVER_TAG = "trainjobs-server"
 OWNER_TAG = "trainjobs-server-owner"
 _PATCH_SECTIONS = ("Model", "ProductionVariant", "EndpointConfig")
-# How our endpoint configurations are named, which is how an endpoint shows what it serves, and that it is ours.
-_CONFIG_NAME = re.compile(r".+-v(\d+)-[0-9a-f]{8}")
-# The owner is in that name too. Our rights let us read tags only through Search, which lags behind a new endpoint.
+# A configuration's name holds its owner, since we may read tags only through Search, which lags behind a new endpoint.
 _CONFIG_OWNER = re.compile(r".+-(af[0-9a-f]{10})-v\d+-[0-9a-f]{8}")
 # By default an update undoes whatever a person or an autoscaler did to the instance count.
 _KEEP_SIZE: dict[str, Any] = {
@@ -363,5 +361,5 @@ def _is_same_config(name: str, config: dict[str, Any]) -> bool:
 
 
 def _version(config_name: str) -> int | None:
-    match = _CONFIG_NAME.fullmatch(config_name)
+    match = upkeep.CONFIG_NAME.fullmatch(config_name)
     return int(match[1]) if match else None

@@ -11,6 +11,8 @@ from typing import Any
 from airflow_trainjobs.backends.sagemaker.aws import Aws, AwsRefusal
 from airflow_trainjobs.core.errors import Unavailable
 
+# How our endpoint configurations are named, which is how an endpoint shows what it serves, and that it is ours.
+CONFIG_NAME = re.compile(r".+-v(\d+)-[0-9a-f]{8}")
 _LOG_SECONDS = 3600
 _LOAD_FAILURE = "failed to load"  # Triton's words
 
@@ -38,7 +40,7 @@ async def delete_versions(aws: Aws, prefix: str, artifacts: str, versions: Colle
         names += [model["ModelName"] for model in page["Models"]]
         request["NextToken"] = page.get("NextToken")
     for name in names:
-        named = re.fullmatch(r".+-v(\d+)-[0-9a-f]{8}", name)
+        named = CONFIG_NAME.fullmatch(name)
         if not named or int(named[1]) not in versions:
             continue
         # Names are cut short, so another model's can start alike.

@@ -51,7 +51,7 @@ def to_status(job: Mapping[str, Any], replicas: list[str]) -> JobStatus:
         state = State.RUNNING
     else:
         state = State.PENDING
-    finished = job.get("TrainingEndTime") or job.get("LastModifiedTime") if state.is_over else None
+    finished = (job.get("TrainingEndTime") or job.get("LastModifiedTime")) if state.is_over else None
     return JobStatus(
         state,
         cause,

@@ -1,6 +1,6 @@
-"""Following any number of training jobs with about one request for each look.
+"""Following any number of training jobs with about one request for each poll.
 
-One ListTrainingJobs call returns every job that changed since the last look. A job is described only when it ended
+One ListTrainingJobs call returns every job that changed since the last poll. A job is described only when it ended
 badly, or when so few are followed that the detail is cheap.
 """
 
@@ -25,17 +25,17 @@ log = logging.getLogger(__name__)
 PAGE = 100
 FEW = 2  # up to this many jobs, describing each costs no more than listing
 DETAILED = 50  # up to this many jobs, a change is followed by a description, which has SageMaker's messages
-DESCRIBES_PER_LOOK = 10
+DESCRIBES_PER_POLL = 10
 RECHECK_SECONDS = 300  # every job is looked up afresh this often, in case a list lagged or a job was deleted
-OVERLAP_SECONDS = 60  # how far back a look for changes reaches, for as long as that fits in half a page
-SHORTEST_GAP_SECONDS = 2  # between two looks for changes, however often jobs arrive
+OVERLAP_SECONDS = 60  # how far back a poll for changes reaches, for as long as that fits in half a page
+SHORTEST_GAP_SECONDS = 2  # between two polls for changes, however often jobs arrive
 
 _KEPT = ("TrainingJobStatus", "SecondaryStatus", "CreationTime", "LastModifiedTime", "TrainingEndTime")
 _KEPT_DETAIL = ("SecondaryStatusTransitions", "FailureReason", "StoppingCondition")
 
 
 @dataclass
-class Record:
+class TrackedJob:
     job: dict[str, Any]  # the fields that a status is made from; empty if SageMaker has no such job
     as_of: float  # by AWS's clock, when this was last known to be current
     described: bool = False
@@ -56,14 +56,14 @@ class Record:
 class SageMakerTracker:
     def __init__(self, aws: Aws) -> None:
         self._aws = aws
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, TrackedJob] = {}
         # Other jobs seen in recent lists. When many tasks arrive in waves, the later ones are already here.
-        self._bystanders: dict[str, Record] = {}
+        self._bystanders: dict[str, TrackedJob] = {}
         self._latest_changes: dict[str, float] = {}
         self._listed = -float("inf")
         self._rechecked = time.monotonic()
         self._may_list = True
-        self._looking = asyncio.Lock()
+        self._polling = asyncio.Lock()
 
     def forget(self, name: str) -> None:
         self.records.pop(name, None)
@@ -71,9 +71,9 @@ class SageMakerTracker:
         if not self.records:
             self._bystanders.clear()
 
-    async def get_status(self, names: Collection[str]) -> dict[str, Record]:
+    async def get_status(self, names: Collection[str]) -> dict[str, TrackedJob]:
         """The current record of each job that has an answer."""
-        async with self._looking:
+        async with self._polling:
             now = time.monotonic()
             self._bystanders = {
                 name: record for name, record in self._bystanders.items() if now - record.checked < OVERLAP_SECONDS
@@ -96,7 +96,7 @@ class SageMakerTracker:
             unsure |= {name for name, record in known.items() if record.lacks_reason}
             brief = [name for name, record in known.items() if not (record.described or name in unsure)]
             queue = sorted(unsure, key=self._place_in_queue) + (brief if len(self.records) <= DETAILED else [])
-            unsure -= await self._describe_some(queue[:DESCRIBES_PER_LOOK], must_answer=unsure == wanted)
+            unsure -= await self._describe_some(queue[:DESCRIBES_PER_POLL], must_answer=unsure == wanted)
             return {name: self.records[name] for name in wanted - unsure if name in self.records}
 
     async def describe(self, name: str, *, follow: bool = False) -> dict[str, Any] | None:
@@ -104,7 +104,7 @@ class SageMakerTracker:
         asked = time.monotonic()
         reply = await self._aws.find("sagemaker", "DescribeTrainingJob", TrainingJobName=name)
         if follow or name in self.records:
-            self.records[name] = _described(reply, asked) if reply else Record({}, 0, is_due=True)
+            self.records[name] = _described(reply, asked) if reply else TrackedJob({}, 0, is_due=True)
         return reply
 
     def _place_in_queue(self, name: str) -> tuple[bool, float]:
@@ -189,7 +189,7 @@ class SageMakerTracker:
             self._latest_changes[name] = job["LastModifiedTime"].timestamp()
             record = self.records.get(name)
             if record is None or not record.job:
-                (self.records if name in verifying else self._bystanders)[name] = Record(job, as_of)
+                (self.records if name in verifying else self._bystanders)[name] = TrackedJob(job, as_of)
                 continue
             if _is_news(job, record):
                 record.job, record.described, record.status = record.job | job, False, None
@@ -198,7 +198,7 @@ class SageMakerTracker:
         self._latest_changes = dict(heapq.nlargest(PAGE // 2, self._latest_changes.items(), key=lambda item: item[1]))
 
 
-def _is_news(summary: dict[str, Any], record: Record) -> bool:
+def _is_news(summary: dict[str, Any], record: TrackedJob) -> bool:
     """A list can lag behind a description, and must not turn a job's state back."""
     if not record.is_live:
         return False
@@ -208,9 +208,9 @@ def _is_news(summary: dict[str, Any], record: Record) -> bool:
     return summary["TrainingJobStatus"] in OVER or changed > known or (changed == known and differs)
 
 
-def _described(reply: dict[str, Any], asked: float) -> Record:
+def _described(reply: dict[str, Any], asked: float) -> TrackedJob:
     job = {key: reply[key] for key in _KEPT + _KEPT_DETAIL if key in reply}
-    return Record(job, by_aws_clock(reply, asked), described=True, replicas=replica_names(reply))
+    return TrackedJob(job, by_aws_clock(reply, asked), described=True, replicas=replica_names(reply))
 
 
 def _time(seconds: float) -> datetime:

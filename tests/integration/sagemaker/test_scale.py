@@ -179,7 +179,7 @@ async def test_calls_are_spaced_to_the_limit_and_further_after_throttling(monkey
 
     monkeypatch.setattr(aws, "asyncio", SimpleNamespace(sleep=sleep, Lock=asyncio.Lock))
     monkeypatch.setattr(aws, "time", SimpleNamespace(monotonic=lambda: 0))
-    pace = aws.Pace(2)
+    pace = aws.RateLimiter(2)
 
     for outcome in (pace.succeeded, pace.throttled, pace.throttled, pace.succeeded, pace.succeeded):
         outcome()

@@ -29,18 +29,18 @@ def upload(**fields):
 
 
 def status_of(status, *pods, event=None, about="j", now=3000):
-    view, kind = InformerCache(), kind_of(TORCH)
+    cache, kind = InformerCache(), kind_of(TORCH)
     metadata = {"name": "j", "uid": "job", "resourceVersion": "1", "creationTimestamp": at(0)}
     metadata |= {"labels": {labels.TOKEN: "j"}, "annotations": {labels.NEEDS: "worker"}}
-    view.put_job(kind, TORCH | {"metadata": metadata, "status": status})
+    cache.put_job(kind, TORCH | {"metadata": metadata, "status": status})
     for one in pods:
         is_gone = one.pop("gone", False)
-        view.follow(JobRef("cluster", "j"), kind)
-        view.put_pod(one, is_gone)
+        cache.follow(JobRef("cluster", "j"), kind)
+        cache.put_pod(one, is_gone)
     if event:
         refusal = {"reason": "FailedCreate", "message": event, "lastTimestamp": at(0), "metadata": {"uid": "event"}}
-        view.put_event(refusal | {"involvedObject": {"name": about, "uid": "job"}})
-    return job_status(view.snapshot(JobRef("cluster", "j"), kind), now=moment(at(now)))
+        cache.put_event(refusal | {"involvedObject": {"name": about, "uid": "job"}})
+    return job_status(cache.snapshot(JobRef("cluster", "j"), kind), now=moment(at(now)))
 
 
 @pytest.mark.parametrize(

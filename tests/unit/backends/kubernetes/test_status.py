@@ -33,20 +33,20 @@ RECORDED = {
 
 def replay(case, steps=slice(None)):
     recording = json.loads((Path(__file__).with_name("recorded") / f"{case}.json").read_text())
-    view, job = InformerCache(), JobRef("cluster", "j")
-    view.follow(job, JOB)
+    cache, job = InformerCache(), JobRef("cluster", "j")
+    cache.follow(job, JOB)
     for step in [step for step in recording.values() if "job" in step][steps]:
         if step["job"]["kind"] == "Job":
-            view.put_job(JOB, step["job"])
-        elif view.jobs:
-            view.drop_job(view.jobs[JOB]["j"])
-        listed = {view.put_pod(pod) for pod in step["pods"]}
-        for pod in [pod for pod in view.pods.get("j", {}).values() if pod.uid not in listed]:
-            view.drop_pod(pod)
+            cache.put_job(JOB, step["job"])
+        elif cache.jobs:
+            cache.drop_job(cache.jobs[JOB]["j"])
+        listed = {cache.put_pod(pod) for pod in step["pods"]}
+        for pod in [pod for pod in cache.pods.get("j", {}).values() if pod.uid not in listed]:
+            cache.drop_pod(pod)
         for event in step["events"]:
             if event["type"] == "Warning":
-                view.put_event(event)
-        yield job_status(view.snapshot(job, JOB), now=2e9)
+                cache.put_event(event)
+        yield job_status(cache.snapshot(job, JOB), now=2e9)
 
 
 @pytest.mark.parametrize("case", RECORDED)
@@ -87,12 +87,12 @@ def pod(role, code=None, ended=2990, reason="Error", *, waiting=None, deleted=No
 
 
 def status_of(manifest, status, *pods):
-    view, kind = InformerCache(), kind_of(manifest)
+    cache, kind = InformerCache(), kind_of(manifest)
     metadata = {"name": "j", "uid": "job", "resourceVersion": "1", "creationTimestamp": at(0)}
-    view.put_job(kind, manifest | {"metadata": metadata, "status": status})
+    cache.put_job(kind, manifest | {"metadata": metadata, "status": status})
     for one in pods:
-        view.put_pod(one)
-    return job_status(view.snapshot(JobRef("cluster", "j"), kind), now=2e9)
+        cache.put_pod(one)
+    return job_status(cache.snapshot(JobRef("cluster", "j"), kind), now=2e9)
 
 
 TORCH = kubeflow_job("PyTorchJob", Worker=None, Master=None)
