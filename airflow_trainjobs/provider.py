@@ -53,7 +53,7 @@ def get_provider_info() -> dict[str, Any]:
                     "hold_back": _option(
                         "The least time, in seconds, from a task's deferring to its resuming. It must outlast one turn "
                         "of the scheduler's loop, or the scheduler may fail a healthy task. "
-                        "If empty, from 4 to 20, by how slow the worker was.",
+                        "If empty, it is 4 seconds, rising to 20 when Airflow is busy.",
                         "30",
                     ),
                     "records": _option(
