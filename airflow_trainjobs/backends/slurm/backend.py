@@ -81,10 +81,8 @@ class SlurmBackend(Backend):
         return Plan(spec, JobRef(self.target.name, spec.name, token=spec.name), rendered, notes)
 
     async def submit(self, plan: Plan, payload: Payload) -> JobRef:
-        partitions = await self.partitions(plan.request["sbatch"].get("partition"))
+        partitions = await self.partitions(request.partition_asked(plan.request))
         longest = max((partition.minutes or math.inf for partition in partitions), default=math.inf)
-        if plan.request["script"] and "partition" not in plan.request["sbatch"]:
-            longest = math.inf  # the script may name its own
         options = request.sbatch_words(plan.request, None if math.isinf(longest) else longest)
         files = await asyncio.to_thread(self._files, plan, payload)
         reply = await self.call("submit", workspace=self.workspace, name=plan.job.name, options=options, files=files)
@@ -149,7 +147,12 @@ class SlurmBackend(Backend):
         if first:  # or else Slurm has given the id to another job
             records = [one for one in records if (one["uid"], one["name"]) == (first["uid"], first["name"])]
         if records:
-            self._others[job_id] = records[0] if records[0].get("output") else first or records[0]
+            # An array's log is that of its first task, in whichever order Slurm lists them.
+            lead = min(records, key=lambda one: (len(one["array_id"]), one["array_id"]))
+            if not first:
+                self._others[job_id] = lead
+            elif lead["array_id"] == first["array_id"]:
+                self._others[job_id] = first | lead  # accounting does not say where the output is
         return status.others_status(records)
 
     def forget(self, job: JobRef) -> None:
@@ -306,7 +309,7 @@ class SlurmBackend(Backend):
         return await checks.check(self, self.login.address, self.partitions, self.call)
 
     async def most_gpus(self) -> float | None:
-        partitions = await self.partitions(checks.partition_of(self.target))
+        partitions = await self.partitions(request.partition_of(self.target))
         return max((partition.gpus for partition in partitions), default=None)
 
 

@@ -43,9 +43,9 @@ def directives(script: str) -> list[str]:
     return found
 
 
-def options_in(script: str) -> set[str]:
-    """Their long names."""
-    names = set()
+def options_in(script: str) -> dict[str, str]:
+    """By their long names. An option that takes no value has an empty one."""
+    options, name = {}, None
     for line in directives(script):
         try:
             words = shlex.split(line.removeprefix("#SBATCH"), comments=True)
@@ -53,9 +53,13 @@ def options_in(script: str) -> set[str]:
             raise BadConfig(f"The script's line {line!r} cannot be read: {error}. Correct it.") from None
         for word in words:
             if word.startswith("--") or word == "hetjob":
-                names.add(word.removeprefix("--").partition("=")[0])
+                name, _, value = word.removeprefix("--").partition("=")
+                options[name] = value
             elif word.startswith("-"):
-                names.add(SHORT_OPTIONS.get(word[1:2], word))
-    if refused := names & NOT_ONE_JOB.keys():
+                name = SHORT_OPTIONS.get(word[1:2], word)
+                options[name] = word[2:]
+            elif name and not options[name]:
+                options[name] = word
+    if refused := options.keys() & NOT_ONE_JOB.keys():
         raise BadConfig(f"The script's #SBATCH lines cannot use {min(refused)}. {NOT_ONE_JOB[min(refused)]}")
-    return names
+    return options

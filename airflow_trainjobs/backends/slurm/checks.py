@@ -7,16 +7,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from airflow_trainjobs.api import Backend, CheckResult, JobSpec, Owner, Payload, State, Target, TrainJobError
+from airflow_trainjobs.api import Backend, CheckResult, JobSpec, Owner, Payload, State, TrainJobError
 from airflow_trainjobs.backends.slurm.partitions import Partition
-from airflow_trainjobs.backends.slurm.request import workspace_of
+from airflow_trainjobs.backends.slurm.request import partition_of, workspace_of
 
 TRIAL_SECONDS = 60
-
-
-def partition_of(target: Target) -> str | None:
-    patch = target.defaults.get("patch", {}).get("slurm")
-    return (patch.get("partition") if isinstance(patch, dict) else None) or target.defaults.get("partition")
 
 
 async def check(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import importlib
 import json
 import logging
 import os
@@ -17,6 +18,7 @@ from airflow_trainjobs.api import BadConfig, Target, Unavailable
 CONNECT_SECONDS = 45
 # sbatch hands its whole environment to the job, and Airflow's holds its secrets.
 _KEPT_VARIABLES = ("HOME", "USER", "LOGNAME", "PATH", "LANG", "TZ", "SHELL", "SLURM_CONF", "SLURM_CONF_SERVER")
+_NO_HOST_KEY_CHECK = {"no_host_key_check": "true", "ignore_hostkey_verification": "true", "known_hosts": "none"}
 
 
 class Pipes(NamedTuple):
@@ -50,6 +52,7 @@ class SshLogin(Login):
     def __init__(self, target: Target, conn_id: str, python: str) -> None:
         from airflow.providers.ssh.hooks.ssh import SSHHookAsync
 
+        importlib.import_module("asyncssh")  # here, in a thread, since it is too slow for the event loop
         connection = target.find_connection(conn_id)
         if connection is None or connection.conn_type not in ("ssh", "sftp") or not connection.host:
             raise BadConfig(
@@ -57,13 +60,14 @@ class SshLogin(Login):
                 "host. Add one of type SSH for the login node."
             )
         extra = json.loads(connection.extra or "{}")
-        if str(extra.get("no_host_key_check", extra.get("ignore_hostkey_verification"))).lower() == "true":
-            raise BadConfig(
-                f"SSH connection {conn_id!r} turns the check of host keys off, and jobs carry secrets. Remove "
-                f"no_host_key_check from its extra, and add host_key: `ssh-keyscan {connection.host}` prints it."
-            )
+        for key, value in _NO_HOST_KEY_CHECK.items():
+            if str(extra.get(key) or "").lower() == value:
+                raise BadConfig(
+                    f"SSH connection {conn_id!r} turns the check of host keys off, and jobs carry secrets. Remove "
+                    f"{key} from its extra, and add host_key. {_how_to_scan(connection.host, connection.port)}"
+                )
         self._conn_id, self._python, self._hook = conn_id, python, SSHHookAsync
-        self._host = connection.host
+        self._how_to_scan = _how_to_scan(connection.host, connection.port)
         self.address = f"{connection.login or ''}@{connection.host}:{connection.port or 22}".lstrip("@")
         self.identity = hashlib.sha256(repr((self.address, connection.password, extra, python)).encode()).hexdigest()
         logging.getLogger("asyncssh").setLevel(logging.WARNING)
@@ -93,7 +97,7 @@ class SshLogin(Login):
         except asyncssh.HostKeyNotVerifiable:
             raise BadConfig(
                 f"The host key of {self.address} is unknown, or has changed. Ask the site for the right one, and set "
-                f"it as host_key in the extra of {fix}. `ssh-keyscan {self._host}` prints the one that is offered."
+                f"it as host_key in the extra of {fix}. {self._how_to_scan}"
             ) from None
         except asyncssh.PermissionDenied:
             raise BadConfig(
@@ -104,6 +108,11 @@ class SshLogin(Login):
             raise BadConfig(f"A key in the extra of {fix} cannot be read: {error}. Correct it.") from None
         except Exception as error:  # of the network, or of Airflow's lookup
             raise Unavailable(f"{self.address} cannot be reached: {error or type(error).__name__}") from None
+
+
+def _how_to_scan(host: str, port: int | None) -> str:
+    command = f"ssh-keyscan -p {port or 22} {host}"
+    return f"`{command}` prints the keys that are offered: take one line, without the host's name at its start."
 
 
 def login_for(target: Target, python: str) -> Login:

@@ -51,11 +51,21 @@ def python_of(target: Target) -> str:
     return target.defaults.get("python", "python3")
 
 
+def partition_of(target: Target) -> str | None:
+    patch = _read_patch(target.defaults.get("patch", {}).get("slurm") or {}, {})
+    return patch.get("partition") or target.defaults.get("partition")
+
+
+def partition_asked(request: Mapping[str, Any]) -> str | None:
+    """As sbatch decides: its arguments, then the script's lines. None is the cluster's default."""
+    return request["sbatch"].get("partition") or batch_script.options_in(request["job.sh"]).get("partition")
+
+
 def render(spec: JobSpec, target: Target) -> tuple[dict[str, Any], list[str]]:
     """The request, and notes for the log."""
     folder = f"{workspace_of(target)}/jobs/{spec.name}"
     script = None if spec.manifest is None else batch_script.read_script(spec.manifest)
-    written = batch_script.options_in(script) if script else set()
+    written = batch_script.options_in(script) if script else {}
     grace = GRACE_SECONDS if spec.stop_grace is None else spec.stop_grace
     options: dict[str, Any] = {name: target.defaults.get(name) for name in ("partition", "account", "qos")}
     options["output"] = f"{folder.replace('%', '%%')}/slurm.out"
@@ -67,15 +77,15 @@ def render(spec: JobSpec, target: Target) -> tuple[dict[str, Any], list[str]]:
     launch |= {"start_by": spec.start_by, "deadline": spec.deadline}
     elsewhere = {"namespace": spec.namespace, "kind": spec.kind}
     notes = [f"{key}={value!r} has no effect on a Slurm target." for key, value in elsewhere.items() if value]
+    patch = _read_patch(spec.patch.get("slurm") or {}, _OURS if script else _OURS | _OURS_IN_A_COMMAND)
     if script:
         if spec.output_files:
             raise BadConfig("output_files cannot be read after a batch script. Have it print a report line instead.")
-        launch["keeps_output"] = bool(written & {"output", "error"})
+        launch["keeps_output"] = bool({*written, *patch} & {"output", "error"})
     else:
         options |= _resources(spec, notes)
         launch |= {"replicas": spec.replicas, "config": _config(spec, target, folder, grace)}
         launch |= _container(spec, target, notes)
-    patch = _read_patch(spec.patch.get("slurm") or {}, _OURS if script else _OURS | _OURS_IN_A_COMMAND)
     if patch.keys() & {"gpus", "gpus-per-node", "gpus-per-task"}:
         options.pop("gres", None)
     if patch.keys() & {"mem-per-cpu", "mem-per-gpu"}:

@@ -36,6 +36,7 @@ module.main()
 """
 _FOLDER_TROUBLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 _sessions: dict[tuple[asyncio.AbstractEventLoop, str], Session] = {}
+_refusals: dict[str, tuple[str, float]] = {}  # by login: why, and until when. They outlast a session.
 
 
 @functools.cache
@@ -52,7 +53,6 @@ class Session:
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
         self._connecting = asyncio.Lock()
-        self._refusal: tuple[str, float] = ("", 0)
 
     @classmethod
     def join(cls, login: Login) -> Session:
@@ -74,8 +74,8 @@ class Session:
         except ConnectionError:
             try:
                 return await self._call(request, arguments)
-            except ConnectionError:
-                raise Unavailable(f"The connection to {self._login.address} was dropped.") from None
+            except ConnectionError as error:
+                raise Unavailable(f"The connection to {self._login.address} was dropped. {error}".strip()) from None
 
     async def _call(self, request: str, arguments: dict[str, Any]) -> Any:
         pipes, number = await self._connect(), next(self._numbers)
@@ -106,12 +106,13 @@ class Session:
         async with self._connecting:
             if self._pipes:
                 return self._pipes
-            if time.time() < self._refusal[1]:
-                raise BadConfig(self._refusal[0])
+            refusal, until = _refusals.get(self._login.identity, ("", 0.0))
+            if time.time() < until:
+                raise BadConfig(refusal)
             try:
                 self._pipes = await self._start_agent()
             except BadConfig as error:
-                self._refusal = str(error), time.time() + REFUSAL_SECONDS
+                _refusals[self._login.identity] = str(error), time.time() + REFUSAL_SECONDS
                 raise
             # An empty context, or its logs would go to whichever trigger happened to start it.
             self._reader = asyncio.create_task(self._read_replies(self._pipes), context=contextvars.Context())
@@ -126,7 +127,7 @@ class Session:
             if version is None and ("not found" in printed or "No such file" in printed):
                 raise BadConfig(f"Python cannot be run on {where}: {printed} {fix}")
             if version is None:
-                raise ConnectionError
+                raise ConnectionError(f"Its last words: {printed}" if printed else "")
             if version < OLDEST_PYTHON:
                 raise BadConfig(f"{where} has Python {version[0]}.{version[1]}. {fix}")
             sources = [(name, remote_source(name)) for name in ("controller", "folder", "agent")]

@@ -6,11 +6,10 @@ import re
 from typing import Any
 
 from airflow_trainjobs.api import Cause, JobStatus, Replica, State
-from airflow_trainjobs.backends.slurm.remote.controller import ENDED
+from airflow_trainjobs.backends.slurm.remote.controller import ENDED, FORGOTTEN
 
 Record = dict[str, Any]
 
-FORGOTTEN = "FORGOTTEN"  # ours: it has left the queue, and no accounting knows it
 LATE_FILES_SECONDS = 120  # a network disk may show a node's files this much later
 ONE_REPLICA = ["worker:0"]
 _RUNNING = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
@@ -78,7 +77,9 @@ def _verdict(record: Record, job: Record, ending: Record) -> tuple[Cause | None,
         return Cause.PROGRAM_ERROR, f"It ended as {state}. {_own_words(job)}".strip()
     if state == "FAILED" and not job["has_run"]:
         return Cause.BAD_CONFIG, _why_it_never_ran(record, job)
-    return Cause.LOST, "It was stopped from outside." if stopped else "It ended, and left no record of how."
+    if stopped:
+        return Cause.LOST, "It was stopped from outside."
+    return Cause.LOST, f"It ended, and left no record of how. {_own_words(job)}".strip()
 
 
 def _ended_by_slurm(record: Record) -> tuple[Cause, str] | None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from . import controller
-from .controller import ENDED, NoAnswer
+from .controller import ENDED, FORGOTTEN, NoAnswer
 from .folder import JobFolder
 
 MARK = "trainjobs-agent "
@@ -36,12 +36,8 @@ _submit_locks: dict[str, threading.Lock] = {}
 
 def submit(workspace: str, name: str, options: list[str], files: dict[str, str]) -> dict[str, Any]:
     """The job's `id`, or else sbatch's `refusal`."""
-    folder = JobFolder(workspace, name)
     with _submit_locks.setdefault(name, threading.Lock()):
-        try:
-            return _submit(folder, options, files)
-        finally:
-            del _submit_locks[name]
+        return _submit(JobFolder(workspace, name), options, files)
 
 
 def _submit(folder: JobFolder, options: list[str], files: dict[str, str]) -> dict[str, Any]:
@@ -123,10 +119,14 @@ def look(workspace: str, names: list[str] | None, ids: list[str]) -> dict[str, A
     accounted = controller.accounted(wanted) if wanted else []
     for name, job in forgotten.items():
         found = [row for row in _own(accounted).get(name, []) if row["id"] == job["id"]]
-        job["record"] = found[-1] if found else {"id": job["id"], "state": "FORGOTTEN", "ended_at": time.time()}
+        job["record"] = found[-1] if found else {"id": job["id"], "state": FORGOTTEN, "ended_at": time.time()}
         _close(JobFolder(workspace, name), job["record"])
     for job_id in unsure:
-        others[job_id] = [row for row in accounted if _has_id(row, job_id)]
+        found = [row for row in accounted if _has_id(row, job_id)]
+        # Accounting lags, so it may lack the last task to end. Without it, only a failure is certain.
+        if found or any(row["state"] != "COMPLETED" for row in others[job_id]):
+            found += others[job_id]
+        others[job_id] = found
     return {"jobs": jobs, "others": others, "now": time.time()}
 
 
@@ -150,7 +150,7 @@ def _look_at(folder: JobFolder, rows: list[dict[str, Any]], listed_at: float) ->
             _close(folder, record)
     job = {"id": job_id, "marks": folder.read_text("job.json"), "record": record}
     job["is_new"] = record is None and _is_in_doubt(folder, listed_at)
-    if record is None or record["state"] in (*ENDED, "FORGOTTEN"):
+    if record is None or record["state"] in (*ENDED, FORGOTTEN):
         job["ending"] = folder.read_json("ending.json")
         job["output"] = folder.tail("slurm.out") if "slurm.out" in present else None
         job["has_run"], job["was_cancelled"] = "claim" in present, "cancelled.json" in present
@@ -170,7 +170,9 @@ def cancel(workspace: str, name: str, remove: bool) -> None:
         _stop(folder)
     if remove and "job.json" in folder.names():
         job = look(workspace, [name], [])["jobs"][name]
-        if "slurm.json" in folder.names() or not (job.get("id") or job.get("is_new")):
+        if "problem" in job:  # so it may still live
+            raise NoAnswer(job["problem"])
+        if "slurm.json" in folder.names() or not (job["id"] or job["is_new"]):
             shutil.rmtree(folder.path)
 
 

@@ -36,6 +36,7 @@ ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"),
     *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE"),
 )
+FORGOTTEN = "FORGOTTEN"  # ours: it has left the queue, and no accounting knows it
 
 
 class NoAnswer(Exception):
@@ -46,10 +47,12 @@ def run(words: list[str]) -> tuple[int, str, str]:
     """The exit code, the output and the errors. There is no shell, so every word stays a word."""
     # A profile's SQUEUE_PARTITION, say, would hide jobs that live.
     env = {name: value for name, value in os.environ.items() if not re.match("S(QUEUE|CANCEL|ACCT|INFO)_", name)}
+    if words[0] != "sbatch":  # which hands its environment on to the job
+        env["SLURM_TIME_FORMAT"] = "%s"
     try:
         done = subprocess.run(
             words,
-            env={**env, "SLURM_TIME_FORMAT": "%s"},
+            env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=COMMAND_SECONDS,

@@ -32,8 +32,12 @@ class JobFolder:
     def write(self, name: str, data: bytes) -> None:
         partial = self.path / f".{uuid.uuid4().hex}"
         partial.touch(0o600)
-        partial.write_bytes(data)
-        partial.replace(self.path / name)
+        try:
+            partial.write_bytes(data)
+            partial.replace(self.path / name)
+        except OSError:  # or else each try on a full disk would leave one, with any secrets in it
+            partial.unlink()
+            raise
 
     def write_json(self, name: str, value: object) -> None:
         self.write(name, json.dumps(value).encode())

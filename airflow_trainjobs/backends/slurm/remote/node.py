@@ -131,7 +131,12 @@ def _run_script(launch: dict[str, Any], ending: dict[str, Any]) -> None:
     """A team's own script gets the signals that Slurm meant for it, and keeps its own output files."""
     script = HERE / "script"
     interpreter = script.read_bytes().partition(b"\n")[0][2:].decode().split(None, 1)
-    process = subprocess.Popen([*interpreter, str(script)], 0, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    try:
+        process = subprocess.Popen([*interpreter, str(script)], 0, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    except OSError as error:
+        (HERE / "log-0").write_text(f"The script cannot be started: {error}. Correct its #! line.\n")
+        _note_end(ending, {"rank": 0, "exit_code": 127, "node": os.environ.get("SLURMD_NODENAME", "")})
+        return
 
     def forward(number: int, _frame: object) -> None:
         if number == signal.SIGTERM:
@@ -151,8 +156,9 @@ def _run_script(launch: dict[str, Any], ending: dict[str, Any]) -> None:
             copier.join(2)  # what it left in the background may hold the pipe
     # Only Slurm knows whether a script that exits 0 was cut short, and it soon forgets.
     words = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--Format=PreemptTime"]
+    env = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        if subprocess.check_output(words, timeout=20).strip()[:1].isdigit():
+        if subprocess.check_output(words, env=env, timeout=20).strip()[:1].isdigit():
             ending["stopped"] = "preempted"
     _note_end(ending, {"rank": 0, "exit_code": code, "node": os.environ.get("SLURMD_NODENAME", "")})
 

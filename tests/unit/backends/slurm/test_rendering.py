@@ -19,15 +19,15 @@ from airflow_trainjobs.backends.slurm.partitions import find_partitions
 from airflow_trainjobs.backends.slurm.remote.controller import read_rows
 from airflow_trainjobs.targets import parse_target
 from airflow_trainjobs.tracking.record import identity_fields
+from tests.unit.backends.slurm.support import make_target
 
 PACKAGE = Path(airflow_trainjobs.__file__).parent
 FOLDER = PACKAGE / "backends" / "slurm"
 
 
 def render(defaults=None, **fields):
-    extra = {"trainjobs": {"workspace": "/work", **(defaults or {})}}
-    target = parse_target(Connection(conn_id="hpc", conn_type="trainjobs_slurm", extra=json.dumps(extra)))
-    return request.render(JobSpec("job-abc", Owner("", "", "", ""), **{"command": ["true"], **fields}), target)
+    spec = JobSpec("job-abc", Owner("", "", "", ""), **{"command": ["true"], **fields})
+    return request.render(spec, make_target(**defaults or {}))
 
 
 def test_it_imports_nothing_of_ours_but_the_api_and_nothing_else_names_it():
@@ -120,11 +120,20 @@ def test_an_image_runs_in_the_container_runtime_that_the_target_names():
 
 def test_only_directives_before_the_first_command_count_and_they_set_a_job_apart():
     script = "#!/bin/bash\n\n# note\n#SBATCH -pgpu --qos high # --time=1\nmodule load x\n#SBATCH --account=late\n"
-    assert batch_script.options_in(script) == {"partition", "qos"}
+    assert batch_script.options_in(script) == {"partition": "gpu", "qos": "high"}
     one, other = (
         JobSpec("a", Owner("", "", "", ""), manifest=text) for text in (script, script.replace("high", "low"))
     )
     assert identity_fields(one) != identity_fields(other)
+
+
+def test_the_output_file_that_a_patch_gives_a_script_gets_its_output():
+    rendered, _ = render(manifest="#!/bin/sh\ntrue", patch={"slurm": {"output": "/logs/%j.out"}})
+    assert rendered["launch"]["keeps_output"]
+
+
+def test_the_partition_that_is_checked_is_the_one_that_jobs_get():
+    assert request.partition_of(make_target(partition="cpu", patch={"slurm": {"-p": ["a", "b"]}})) == "a,b"
 
 
 def test_partitions():

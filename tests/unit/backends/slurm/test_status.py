@@ -37,6 +37,10 @@ def test_causes(state, ending, more, cause):
     assert status(state, ending, **more).cause == cause
 
 
+def test_a_job_that_left_no_record_is_explained_by_its_last_words():
+    assert "'srun'" in status("FAILED", output="FileNotFoundError: No such file or directory: 'srun'").message
+
+
 def test_files_that_a_network_disk_has_yet_to_show_are_waited_for():
     assert status("COMPLETED", now=30) is None
 
