@@ -26,6 +26,7 @@ _NEEDED = ("torch", "onnx", "onnxruntime", "sklearn", "PIL")
 _DAG = f"/dags/{DAG_ID}"
 _JANITOR = "trainjobs_janitor"
 _WATCH_SECONDS = 2
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def register(commands: Any) -> None:
@@ -42,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     home = (arguments.home or sandbox.default_home()).expanduser().resolve()
     with sandbox.claim(home):
         sandbox.enter(home)
-        for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(ending, signal.default_int_handler)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
         demo = Demo(sandbox.Sandbox(home, 8080 if arguments.ui else 0))
         keep = False
         try:
@@ -59,8 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
                     time.sleep(_WATCH_SECONDS)
         finally:
             # A second Ctrl-C must not leave anything running.
-            for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                signal.signal(ending, signal.SIG_IGN)
+            for number in _STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
             demo.note_workspaces()
             demo.airflow.stop()
             asyncio.run(demo_work.interrupt_jobs(home))
@@ -129,7 +130,7 @@ class Demo:
         self._api("POST", f"{_DAG}/dagRuns", {"dag_run_id": self.run_id, "logical_date": None})
         self.log(f"Running {DAG_ID}")
         tasks, states = f"{_DAG}/dagRuns/{self.run_id}/taskInstances", dict[str, str]()
-        while not states or set(states.values()) != {"success"}:
+        while set(states.values()) != {"success"}:
             time.sleep(1)
             self.watch()
             for task in self._api("GET", tasks)["task_instances"]:

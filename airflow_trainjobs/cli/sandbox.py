@@ -138,7 +138,7 @@ class Sandbox:
             if len(recent) >= _MOST_RESTARTS:
                 raise self._crashed(name)
             self._restarts[name] = [*recent, time.monotonic()]
-            self.log(f"airflow {name} stopped, so it is started again. Its output is in {self._log(name)}")
+            self.log(f"airflow {name} stopped, so it is started again. Its output is in {self._log_path(name)}")
             _end(process)
             self._spawn(name)
 
@@ -153,7 +153,7 @@ class Sandbox:
         )(ask)
 
     def _spawn(self, name: str) -> subprocess.Popen[bytes]:
-        with self._log(name).open("ab" if name in self._restarts else "wb") as log:
+        with self._log_path(name).open("ab" if name in self._restarts else "wb") as log:
             self._processes[name] = subprocess.Popen(
                 [sys.executable, "-m", "airflow", name, *_OPTIONS.get(name, [])],
                 env=self._env,
@@ -165,12 +165,12 @@ class Sandbox:
             )
         return self._processes[name]
 
-    def _log(self, name: str) -> Path:
+    def _log_path(self, name: str) -> Path:
         return self.home / "logs" / f"{name}.out"
 
     def _crashed(self, name: str) -> TrainJobError:
-        tail = "\n".join(self._log(name).read_text(errors="replace").splitlines()[-15:])
-        return TrainJobError(f"airflow {name} stopped. The end of {self._log(name)}:\n{tail}")
+        tail = "\n".join(self._log_path(name).read_text(errors="replace").splitlines()[-15:])
+        return TrainJobError(f"airflow {name} stopped. The end of {self._log_path(name)}:\n{tail}")
 
     def _environment(self) -> dict[str, str]:
         key = self.home / "fernet.key"

@@ -26,7 +26,8 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    target, demo_home = arguments.target, None if arguments.target else sandbox.default_home()
+    target = arguments.target
+    demo_home = None if target else sandbox.default_home()
     if arguments.home:
         if target not in (None, "local"):
             raise BadConfig("A demo runs only on the local target. Give a target or --home, not both.")

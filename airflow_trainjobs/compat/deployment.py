@@ -68,8 +68,8 @@ def remote_executors() -> list[str]:
 def load_deployment() -> Deployment:
     with command_session() as session:
         pools = {str(pool.pool): pool.include_deferred or pool.slots < 0 for pool in session.scalars(select(Pool))}
-        hosts = [_live_hosts(session, kind) for kind in ("SchedulerJob", "TriggererJob")]
-        return Deployment(hosts[0], hosts[1], pools, *_our_tasks(session))
+        schedulers, triggerers = _live_hosts(session, "SchedulerJob"), _live_hosts(session, "TriggererJob")
+        return Deployment(schedulers, triggerers, pools, *_our_tasks(session))
 
 
 def _live_hosts(session: Session, kind: str) -> list[str]:

@@ -19,7 +19,7 @@ _MADE_ID = re.compile(r"airflow-[0-9a-f]{12}-(\d+)")
 _LONGEST_RIVALRY = 30
 
 
-def _settles_at(instance: str) -> int:
+def _usable_at(instance: str) -> int:
     return int(made[1]) if (made := _MADE_ID.fullmatch(instance)) else 0
 
 
@@ -40,8 +40,8 @@ def _stored_instance_id() -> str:
         now = time.time()
         found = f"airflow-{secrets.token_hex(6)}-{math.ceil(now + min(2 + 10 * (now - asked_at), _LONGEST_RIVALRY))}"
         Variable.set(INSTANCE_VARIABLE, found, "Marks this Airflow's training jobs.")
-    while asked_at < (settled_at := _settles_at(str(found))) < time.time() + 2 * _LONGEST_RIVALRY:
-        time.sleep(max(0, settled_at - time.time()))
+    while asked_at < (usable_at := _usable_at(str(found))) < time.time() + 2 * _LONGEST_RIVALRY:
+        time.sleep(max(0, usable_at - time.time()))
         asked_at = time.time()
         found = find_variable(INSTANCE_VARIABLE, is_optional=True)
         if not found:

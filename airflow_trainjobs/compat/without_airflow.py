@@ -10,10 +10,10 @@ import configparser
 import contextlib
 import os
 import sqlite3
-import threading
 from pathlib import Path
 from typing import Literal
 
+from airflow_trainjobs.compat.time_limit import within
 from airflow_trainjobs.core.errors import Unavailable
 from airflow_trainjobs.settings import airflow_home
 
@@ -64,25 +64,17 @@ def _sqlite_holds(path: Path, kind: Kind, name: str) -> bool:
 def _server_holds(url: str, kind: Kind, name: str) -> bool:
     import sqlalchemy as sql
 
-    answers: list[bool | Exception] = []
-
-    def ask() -> None:
+    def ask() -> bool:
         column: sql.ColumnClause[str] = sql.column(_NAME_COLUMNS[kind])
         query = sql.select(column).select_from(sql.table(kind)).where(column == name)
         try:
             with sql.create_engine(url, poolclass=sql.NullPool).connect() as database:
-                answers.append(database.execute(query).first() is not None)
+                return database.execute(query).first() is not None
         except (ImportError, sql.exc.ArgumentError):
-            answers.append(True)  # Airflow corrects some addresses, and chooses some drivers
-        except Exception as error:
-            answers.append(error)
+            return True  # Airflow corrects some addresses, and chooses some drivers
 
-    # Drivers share no option for a time limit, and may wait minutes for a host that is out of reach.
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(DATABASE_SECONDS)
-    answer = answers[0] if answers else TimeoutError()
-    if isinstance(answer, Exception):
+    try:
+        return within(DATABASE_SECONDS, ask)
+    except Exception as error:
         # Only the error's type, since its text may quote the password.
-        raise Unavailable(f"Airflow's database gave no answer ({type(answer).__name__}).")
-    return answer
+        raise Unavailable(f"Airflow's database gave no answer ({type(error).__name__}).") from None

@@ -102,10 +102,11 @@ class Evidence:
             except _UNREADABLE:
                 self._unreadable = "a task's state"
                 continue
-            if note and note.owner.detached and note.name in database.succeeded:
+            if note is None:
+                continue
+            if note.owner.detached and note.name in database.succeeded:
                 note = dataclasses.replace(note, succeeded=True)
-            if note:
-                self._add(note)
+            self._add(note)
 
     def _read_jobs(self, jobs: list[OwnedJob]) -> None:
         for job, owner, status in jobs:

@@ -11,11 +11,11 @@ import json
 import re
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_trainjobs import settings
+from airflow_trainjobs.compat.off_loop import off_loop
 from airflow_trainjobs.core.codec import VERSION, Stored
 from airflow_trainjobs.core.spec import Owner
 from airflow_trainjobs.pruning.places import open_place
@@ -57,9 +57,7 @@ def leave_note(state: Mapping[str, Any], log: Callable[[str], None]) -> None:
     """Called with a task's state as it is saved. It never fails the task."""
     try:
         if note := JobNote.from_state(state, time.time()):
-            # In a thread, since Airflow cannot open S3 under the lifecycle's running event loop.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(write_note, settings.records_location(), note).result()
+            off_loop(write_note, settings.records_location(), note)
     except Exception as error:
         log(f"The janitor may never prune this job's files, as no note could be left in [trainjobs] records: {error}")
 

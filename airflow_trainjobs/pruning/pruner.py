@@ -165,9 +165,9 @@ class _Pruner:
             for note in rules.users(item.path):
                 if not self.airflow.run_is_over(note.owner):
                     return f"later tasks of {note.owner.dag_id} in {note.owner.run_id} may yet read it"
-        elif reason := rules.checkpoints(item.path):
-            return reason
         else:
+            if reason := rules.checkpoints(item.path):
+                return reason
             for note in rules.users(item.path):
                 self._note_links(f"outputs/{note.name}")
                 self._note_links_from_elsewhere(note.output_uri)

@@ -15,7 +15,13 @@ from airflow_trainjobs.tracking.columns import Row, as_number, find_key, kind_of
 
 Test = Callable[[Row], bool]
 
-_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_ORDERINGS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    **_ORDERINGS,
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
 _CONDITION = re.compile(r"([^<>=!]+)(<=|>=|!=|==|=|<|>)(.*)", re.DOTALL)
 # As they are shown, a date and its time are one value, and so are a size and its unit.
 _WORDS = re.compile(r'(?:"[^"]*"|(?<=[-/.]\d)\s+(?=\d\d?:\d)|(?<=[-/.]\d\d)\s+(?=\d\d?:\d)|(?<=\d)\s(?=[MG]iB\b)|\S)+')
@@ -79,7 +85,7 @@ def _on_date(sign: str, text: str, zone: tzinfo) -> Test:
     def holds(row: Row) -> bool:
         date = datetime.fromisoformat(row["date"])
         place = -1 if date < start else int(date >= end)
-        return _COMPARISONS[sign](place, 0) if sign in _COMPARISONS else (place == 0) != (sign == "!=")
+        return _COMPARISONS[sign](place, 0)
 
     return holds
 
@@ -103,7 +109,7 @@ def _read_amount(key: str, text: str) -> float | None:
 
 def _on_value(key: str, sign: str, text: str, zone: tzinfo) -> Test:
     number, word = _read_amount(key, text), text.casefold()
-    if sign in _COMPARISONS and number is None and key.startswith(_MEASURES):
+    if sign in _ORDERINGS and number is None and key.startswith(_MEASURES):
         raise BadConfig(f"{key.removeprefix('metrics.')} is compared with {text!r}. Give a number, such as 0.5.")
     if key == "reused":
         word = {"yes": "true", "no": "false"}.get(word, word)
@@ -121,8 +127,8 @@ def _on_value(key: str, sign: str, text: str, zone: tzinfo) -> Test:
             pair = (str(value).casefold(), word)
         elif pair[0] is None:
             return sign == "!="
-        elif sign not in _COMPARISONS and key.startswith(_MEASURES) and pair[0] != number:
+        elif sign not in _ORDERINGS and key.startswith(_MEASURES) and pair[0] != number:
             pair = (_read_amount(key, shown(row, key, zone)), number)  # so that a number can be copied from its cell
-        return _COMPARISONS[sign](*pair) if sign in _COMPARISONS else (pair[0] == pair[1]) != (sign == "!=")
+        return _COMPARISONS[sign](*pair)
 
     return holds

@@ -179,7 +179,10 @@ def parse_options(words: Sequence[str]) -> dict[str, str]:
         else:
             taker.append(word)
     found = {name: " ".join(values) if values else "true" for name, values in named.items()}
-    return {**found, "job.command" if "command" in found else "command": " ".join(program)} if program else found
+    if program:
+        key = "job.command" if "command" in found else "command"
+        found[key] = " ".join(program)
+    return found
 
 
 def _function_call(word: str) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,11 @@ def _spent_in_all(record: Experiment) -> Spending:
     return add(split(bills_of(record)), record.cleared)
 
 
+def _end_time(status: JobStatus | None) -> float:
+    """Now, unless the backend has said when the job ended."""
+    return status.finished_at if status and status.finished_at else time.time()
+
+
 class ExperimentRecorder(Listener):
     consequence = "This job may be missing from the Experiments tab"
     _experiment: Experiment
@@ -45,7 +51,8 @@ class ExperimentRecorder(Listener):
     async def on_reused(self, task: TaskContext, state: TaskState, earlier: EarlierResult) -> None:
         result, before = earlier.result, self._load(task.attempt)
         record = Experiment(task.attempt.max_tries, result["job"], result["target"], link=earlier.link)
-        record.reused_from, record.cleared = earlier.owner, _spent_in_all(before) if before else {}
+        record.reused_from = earlier.owner
+        record.cleared = _spent_in_all(before) if before else {}
         if usage := result.get("usage"):  # an earlier release's result has none
             record.saved = [result["cost"], usage["gpu_hours"]]
             record.reused_usage = decode(Usage, usage, "job's usage")
@@ -71,7 +78,8 @@ class ExperimentRecorder(Listener):
             self._begin(record, earlier, attempt, state.spec.submitted_at)
             self._describe(state, state.spec)
         record, entry = self._experiment, self._experiment.jobs[-1]
-        record.rate, record.bills = state.tariff.rate if state.tariff else None, dict(state.bills)
+        record.rate = state.tariff.rate if state.tariff else None
+        record.bills = dict(state.bills)
         record.due_at = state.sla.deadline if state.sla else None
         entry.tariff = Tariff(record.gpus, record.rate)
         entry.started_at = entry.started_at or event.progress.following(record.job).started_at
@@ -88,7 +96,7 @@ class ExperimentRecorder(Listener):
             return
         for entry in record.jobs:
             if entry.job == job.name and entry.outcome is None:
-                entry.outcome, entry.finished_at = "stopped", ending.finished_at or time.time()
+                entry.outcome, entry.finished_at = "stopped", _end_time(ending)
                 entry.started_at = ending.started_at or entry.started_at
                 if entry.started_at and ending.finished_at:
                     seconds = max(0, ending.finished_at - entry.started_at)
@@ -107,7 +115,7 @@ class ExperimentRecorder(Listener):
     async def on_failure(self, event: JobEvent) -> None:
         progress, failure = event.progress, event.state.failure
         if failure and self._experiment.job not in self._experiment.spent:
-            ended = (progress.status and progress.status.finished_at) or time.time()
+            ended = _end_time(progress.status)
             self._spend(ended - (progress.started_at or ended))
             self._show_failure(str(failure.cause), mask_text(failure.message), failure.diagnosis)
             self._close_entry(str(failure.cause), progress.status)
@@ -167,7 +175,7 @@ class ExperimentRecorder(Listener):
     def _close_entry(self, outcome: str, status: JobStatus | None) -> None:
         entry = self._experiment.jobs[-1]
         entry.outcome, entry.diagnosis = outcome, self._experiment.diagnosis
-        entry.finished_at = (status and status.finished_at) or time.time()
+        entry.finished_at = _end_time(status)
 
     def _spend(self, seconds: float) -> None:
         self._experiment.spent[self._experiment.job] = [round(max(0, seconds), 3), self._experiment.gpus]
@@ -200,6 +208,6 @@ def _thinned(progress: dict[str, Any]) -> dict[str, Any]:
     kept = {name: progress[name] for name in _SHOWN_OF_AN_EARLIER_TRY if name in progress}
     kept["curves"] = {}
     for name, curve in progress.get("curves", {}).items():
-        stride = -(-len(curve["points"]) // POINTS_OF_AN_EARLIER_TRY) or 1
+        stride = math.ceil(len(curve["points"]) / POINTS_OF_AN_EARLIER_TRY) or 1
         kept["curves"][name] = {"points": curve["points"][:-1:stride] + curve["points"][-1:]}
     return kept

@@ -145,8 +145,8 @@ class ResultCache:
         if (finished := self._read(CachedResult, self._place(work))) is None:
             return None
         present = _outputs(backend, finished.result)
-        for name, mark in finished.files.items():
-            if present.get(name) != mark:
+        for name, fingerprint in finished.files.items():
+            if present.get(name) != fingerprint:
                 fate = "has changed" if name in present else "is gone"
                 raise Miss(f"job {finished.result['job']} did the same work, but its output file {name!r} {fate}")
         return finished

@@ -75,8 +75,10 @@ def load_observations(session: Session, records: Iterable[tuple[Any, Experiment]
 
 def figures(record: Experiment, situation: Situation) -> Row:
     """Time, use and cost over every job since the last clear. A figure that is not known is left out."""
-    bills = bills_of(record, situation.seconds)
-    spent = [*record.spent.values(), *([] if situation.seconds is None else [[situation.seconds, record.gpus]])]
+    bills = bills_of(record, situation.seconds, _fate(situation))
+    spent = list(record.spent.values())
+    if situation.seconds is not None:
+        spent.append([situation.seconds, record.gpus])
     used, cost = total_usage(bills), total_cost(bills)
     gpu_hours = used.pop("gpu_hours")
     if gpu_hours is None and spent and all(gpus is not None for _, gpus in spent):
@@ -86,13 +88,19 @@ def figures(record: Experiment, situation: Situation) -> Row:
         used = dataclasses.asdict(record.reused_usage or Usage())
         cost, gpu_hours = (sum(amounts[part] for amounts in record.cleared.values()) for part in (0, 1))
         cost = cost if record.saved and record.saved[0] is not None else None
-    fate = "running" if situation.is_followed else "useful" if situation.state == "succeeded" else "failed"
     return {
         "duration_seconds": round(sum(seconds for seconds, _ in spent), 3) if spent and record.job else None,
         **{name: value for name, value in {**used, "cost": cost}.items() if value is not None},
         "gpu_hours": gpu_hours,
-        "spending": spending_of(record, situation.seconds, fate),
+        "spending": spending_of(record, bills),
     }
+
+
+def _fate(situation: Situation) -> str:
+    """What has come so far of a job that no worker has billed."""
+    if situation.is_followed:
+        return "running"
+    return "useful" if situation.state == "succeeded" else "failed"
 
 
 def _row(task: Any, record: Experiment, seen: JobObservation | None) -> Row:

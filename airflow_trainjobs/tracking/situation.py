@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from airflow_trainjobs.core.notes import StopNote
 from airflow_trainjobs.core.progress import Progress
-from airflow_trainjobs.core.status import State
+from airflow_trainjobs.core.status import JobStatus, State
 from airflow_trainjobs.core.watch import AT_RISK, MISSED
 from airflow_trainjobs.tracking.record import Experiment
 
@@ -40,9 +40,7 @@ def situation_of(record: Experiment, task: Any, seen: JobObservation | None, now
     seen = seen or JobObservation()
     status = seen.progress.status if seen.progress else None
     if record.job in record.spent:
-        finished_at = (record.jobs and record.jobs[-1].finished_at) or (status and status.finished_at)
-        finished_at = finished_at or (task.end_date and task.end_date.timestamp())
-        return Situation(State.FAILED if record.cause else State.SUCCEEDED, finished_at or None)
+        return Situation(State.FAILED if record.cause else State.SUCCEEDED, _finished_at(record, status, task))
     progress = seen.progress or Progress(record.job)
 
     def ran_until(end: float | None) -> float | None:
@@ -61,14 +59,27 @@ def situation_of(record: Experiment, task: Any, seen: JobObservation | None, now
     # The last state seen may no longer hold.
     if record.is_detached:
         return Situation(LEFT_RUNNING, None, ran_until(progress.read_at))
-    return Situation(MAY_BE_ALIVE, None, ran_until(task.end_date and task.end_date.timestamp()))
+    return Situation(MAY_BE_ALIVE, None, ran_until(_task_ended_at(task)))
+
+
+def _finished_at(record: Experiment, status: JobStatus | None, task: Any) -> float | None:
+    if record.jobs and record.jobs[-1].finished_at:
+        return record.jobs[-1].finished_at
+    if status and status.finished_at:
+        return status.finished_at
+    return _task_ended_at(task)
+
+
+def _task_ended_at(task: Any) -> float | None:
+    return task.end_date.timestamp() if task.end_date else None
 
 
 def sla_verdict(deadline: float, situation: Situation, estimate: float | None, now: float) -> str:
     """Empty where it cannot be told."""
     if situation.state == State.SUCCEEDED and situation.finished_at:
         return "met" if situation.finished_at < deadline else MISSED
-    if (now if situation.is_followed else situation.finished_at or 0) >= deadline:
+    unfinished_until = now if situation.is_followed else situation.finished_at or 0
+    if unfinished_until >= deadline:
         return MISSED
     if estimate:
         return AT_RISK if estimate > deadline else "on_track"

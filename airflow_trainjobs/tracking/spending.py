@@ -65,8 +65,9 @@ def add(spending: Spending, more: Mapping[str, list[float]]) -> Spending:
     return spending
 
 
-def spending_of(record: Experiment, running_seconds: float | None, fate: str = _RUNNING) -> Spending:
-    spending = add(split(bills_of(record, running_seconds, fate)), record.cleared)
+def spending_of(record: Experiment, bills: Iterable[Bill]) -> Spending:
+    """`bills` are the record's own. To them it adds what was spent before the last clear, and what reuse saved."""
+    spending = add(split(bills), record.cleared)
     if record.reused_from:
         cost, hours = record.saved or [None, None]
         add(spending, {SAVED: [cost or 0, hours or 0, cost is None]})
@@ -75,12 +76,13 @@ def spending_of(record: Experiment, running_seconds: float | None, fate: str = _
 
 def totals(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """`cost` is None if no job had a price. `unpriced` counts the jobs that it leaves out."""
-    spending: Spending = {}
     parts: dict[str, list[list[float]]] = {}
     for row in rows:
         for kind, amounts in row.get("spending", {}).items():
             parts.setdefault(kind, []).append(amounts)
-    add(spending, {kind: [sum(column) for column in zip(*amounts, strict=True)] for kind, amounts in parts.items()})
+    spending: Spending = {}
+    for kind, of_each_row in parts.items():
+        add(spending, {kind: [sum(column) for column in zip(*of_each_row, strict=True)]})
     has_cost = any(cost for cost, _, _ in spending.values())
     return {
         "cost": {kind: spending.get(kind, [0])[0] for kind in (*TITLES, SAVED)} if has_cost else None,

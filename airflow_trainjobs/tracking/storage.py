@@ -18,9 +18,9 @@ from airflow_trainjobs.engine.backend import Backend
 
 INSPECTION_SECONDS = 30
 HASHED_BYTES = 2**30  # a larger folder is known by its files' sizes and times, since reading it would hold a worker
-_OBJECT_MARKS = ("ETag", "etag", "md5Hash", "crc32c", "generation", "LastModified", "last_modified", "mtime")
+_FINGERPRINT_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "generation", "LastModified", "last_modified", "mtime")
 
-Listing = dict[str, str]  # each file's relative path -> a mark that changes with its contents
+Listing = dict[str, str]  # each file's relative path -> a fingerprint that changes with its contents
 
 
 class Uninspectable(Exception):
@@ -80,14 +80,14 @@ def _list_disk(root: Path) -> Listing:
     files = dict(_walk(root, frozenset()))
     is_small = sum(found.st_size for found in files.values()) <= HASHED_BYTES
 
-    def mark(path: Path, found: os.stat_result) -> str:
+    def fingerprint(path: Path, found: os.stat_result) -> str:
         if not is_small:
             # Copying tools can keep the modification time, and never the change time.
             return f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return {str(path.relative_to(root)): mark(path, found) for path, found in files.items()}
+    return {str(path.relative_to(root)): fingerprint(path, found) for path, found in files.items()}
 
 
 def _list_objects(backend: Backend, uri: str) -> Listing:
@@ -105,7 +105,8 @@ def _list_objects(backend: Backend, uri: str) -> Listing:
         raise Uninspectable(f"cannot be inspected from Airflow: {type(error).__name__}: {error}") from None
     listing = {}
     for name, details in found.items():
-        if not (mark := next(filter(None, map(details.get, _OBJECT_MARKS)), None)):
+        fingerprint = next((details[key] for key in _FINGERPRINT_KEYS if details.get(key)), None)
+        if fingerprint is None:
             raise Uninspectable(f"is {uri}, whose store does not say when a file has changed")
-        listing[name.removeprefix(root).lstrip("/")] = f"{details.get('size')}:{mark}"
+        listing[name.removeprefix(root).lstrip("/")] = f"{details.get('size')}:{fingerprint}"
     return listing

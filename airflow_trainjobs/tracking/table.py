@@ -145,12 +145,22 @@ def _sorted(rows: list[Row], key: str, *, descending: bool) -> list[Row]:
     return filled + [row for row in rows if row.get(key) is None]
 
 
+def _default_metric(table: Table, names: list[str]) -> str:
+    """The one that picked a winner, or else the tab's first."""
+    for row in table.rows:
+        if row.get("winner") in names:
+            return row["winner"]
+    for key in table.visible:
+        if key.startswith("metrics."):
+            return key.removeprefix("metrics.")
+    return names[0] if names else ""
+
+
 def scatter(table: Table, metric: str) -> dict[str, Any]:
-    """One metric against dates, and against each argument that differs. By default it is the tab's first."""
+    """One metric against dates, and against each argument that differs."""
     names = [column.title for column in table.columns if column.kind == "metric"]
     if metric not in names:
-        leading = [key.removeprefix("metrics.") for key in table.visible if key.startswith("metrics.")]
-        metric = next((row["winner"] for row in table.rows if row.get("winner") in names), [*leading, *names, ""][0])
+        metric = _default_metric(table, names)
     rows = [row for row in table.rows if as_number(row.get(f"metrics.{metric}")) is not None][:MAX_POINTS]
     arguments = {}
     for column in table.columns:

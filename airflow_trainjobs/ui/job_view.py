@@ -15,7 +15,7 @@ from airflow_trainjobs.core.errors import check_version
 from airflow_trainjobs.core.keys import DEPLOYMENT_KEY, RECORD_KEY, SHOWN_KEY, STATE_KEY, STOP_KEY, try_key
 from airflow_trainjobs.core.notes import DeploymentNote, StopNote
 from airflow_trainjobs.core.progress import Progress
-from airflow_trainjobs.core.status import State
+from airflow_trainjobs.core.status import JobStatus, State
 from airflow_trainjobs.core.task_state import TaskState
 from airflow_trainjobs.tracking import rows
 from airflow_trainjobs.tracking.columns import format_number
@@ -63,14 +63,20 @@ def load_job(
         view["timeline"] = [_entry(entry, kept, situation) for entry in record.history()]
     if kept is None or situation is None:
         return view
-    # Only a later try saw the end of a job that this one left behind.
-    ends = [entry for entry in (record.jobs if record else []) if entry.job == kept.record.job and entry.outcome]
-    if situation.may_run and ends:
-        state = ends[-1].outcome if ends[-1].outcome in (STOPPED, State.SUCCEEDED) else State.FAILED
-        situation = Situation(state, ends[-1].finished_at)
+    if record and situation.may_run:
+        situation = _later_ending(record, kept.record.job) or situation
     remarks, job = load_serving_remarks(session, may_read), kept.record.job
     by_key = {"serving": remarks.serving, "page": remarks.pages, "not_promoted": remarks.turned_down}
     return view | _describe(kept, situation) | {key: by_job.get(job) for key, by_job in by_key.items()}
+
+
+def _later_ending(record: Experiment, job: str) -> Situation | None:
+    """Only a later try saw the end of a job that an earlier one left behind."""
+    for entry in reversed(record.jobs):
+        if entry.job == job and entry.outcome:
+            state = entry.outcome if entry.outcome in (STOPPED, State.SUCCEEDED) else State.FAILED
+            return Situation(state, entry.finished_at)
+    return None
 
 
 def _latest(session: Session, address: database.Address, task: Any, record: Experiment) -> Kept:
@@ -137,15 +143,13 @@ def _describe(kept: Kept, situation: Situation) -> dict[str, Any]:
     status, figures = progress.status, rows.figures(record, situation)
     estimate = progress.estimate() if situation.state == State.RUNNING else None
     metrics = record.metrics if record.job in record.spent else progress.metrics
-    deadline = record.due_at or (state and state.sla and state.sla.deadline)
-    is_current = situation.is_followed or (status and status.state.is_over)  # or else its words are out of date
     return {
         "job": record.job or None,
         "target": record.target,
         "link": web_address(record.link),
         "state": situation.state,
         "cause": record.cause,
-        "message": shown.get("failure") or (is_current and status and status.message) or (state and state.refusal),
+        "message": _message(kept, status, situation),
         "events": status.events if status else [],
         "replicas": _replicas(progress, situation),
         "restarts": state.restarts if state else 0,
@@ -153,9 +157,9 @@ def _describe(kept: Kept, situation: Situation) -> dict[str, Any]:
         "total": progress.total,
         "estimate": estimate,
         "finished_at": situation.finished_at,
-        "sla": deadline and {"deadline": deadline, "verdict": sla_verdict(deadline, situation, estimate, time.time())},
+        "sla": _sla(kept, situation, estimate),
         **{name: figures.get(name) for name in ("duration_seconds", "gpu_hours", "cost")},
-        "max_cost": state and state.policy and state.policy.max_cost,
+        "max_cost": state.policy.max_cost if state and state.policy else None,
         "usage": _usage(figures, progress),
         "usage_curves": usage_curves(progress),
         "diagnosis": record.diagnosis,
@@ -170,10 +174,30 @@ def _describe(kept: Kept, situation: Situation) -> dict[str, Any]:
     }
 
 
+def _message(kept: Kept, status: JobStatus | None, situation: Situation) -> str | None:
+    if failure := kept.shown.get("failure"):
+        return failure
+    is_current = situation.is_followed or (status and status.state.is_over)  # or else its words are out of date
+    if is_current and status and status.message:
+        return status.message
+    return kept.state.refusal if kept.state else None
+
+
+def _sla(kept: Kept, situation: Situation, estimate: float | None) -> dict[str, Any] | None:
+    deadline = kept.record.due_at
+    if not deadline and kept.state and kept.state.sla:
+        deadline = kept.state.sla.deadline
+    if not deadline:
+        return None
+    return {"deadline": deadline, "verdict": sla_verdict(deadline, situation, estimate, time.time())}
+
+
 def _replicas(progress: Progress, situation: Situation) -> list[dict[str, Any]]:
     """One that was last seen alive shares the fate of its job."""
+    if progress.status is None:
+        return []
     found = []
-    for replica in progress.status.replicas if progress.status else []:
+    for replica in progress.status.replicas:
         state: str = replica.state
         if not situation.may_run and state in (State.PENDING, State.RUNNING, State.MISSING):
             state = STOPPED

@@ -61,7 +61,7 @@ def _describe(task: Any, record: Experiment, seen: JobObservation | None, now: f
     situation = situation_of(record, task, seen, now)
     if not situation.may_run:
         return None
-    progress = (seen and seen.progress) or Progress(record.job)
+    progress = seen.progress if seen and seen.progress else Progress(record.job)
     is_running = situation.state == State.RUNNING
     estimate = progress.estimate() if is_running else None
     verdict = sla_verdict(record.due_at, situation, estimate, now) if record.due_at else ""

@@ -25,8 +25,8 @@ class _LazyApp:
 
 def _app(name: str, destination: str, route: str, icon_path: str) -> dict[str, Any]:
     # The navigation's current item is dark in the light theme too.
-    colors = "#7d92a8" if destination == "nav" else "#3d5873", "#c7cfd8"
-    light, dark = (_ICON.format(color=color, path=icon_path) for color in colors)
+    light = _ICON.format(color="#7d92a8" if destination == "nav" else "#3d5873", path=icon_path)
+    dark = _ICON.format(color="#c7cfd8", path=icon_path)
     return {
         "name": name,
         "destination": destination,

@@ -18,7 +18,7 @@ from sqlalchemy.orm import Session
 from airflow_trainjobs.compat import listings
 from airflow_trainjobs.tracking.promotions import MayRead
 from airflow_trainjobs.tracking.record import Experiment
-from airflow_trainjobs.tracking.spending import SAVED, WASTED, Spending, add, spending_of
+from airflow_trainjobs.tracking.spending import SAVED, WASTED, Spending, add, bills_of, spending_of
 
 MAX_DAYS = 90
 _OVERLAP = timedelta(minutes=2)  # a record is stamped before it is committed, and perhaps by another machine's clock
@@ -36,7 +36,7 @@ class Charge(NamedTuple):
 
 def charges_of(dag_id: str, record: Experiment, written_at: float) -> list[Charge]:
     """A job counts on the day that it ended. What no job accounts for counts when the record was last written."""
-    rest: Spending = spending_of(record, None)
+    rest = spending_of(record, bills_of(record))
     charges = []
     for entry in record.jobs:
         for kind, amounts in entry.spent.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from airflow_trainjobs.cli.check.finding import Level
+from airflow_trainjobs.cli.check.result import Level
 from airflow_trainjobs.cli.common import add_command, print_json, print_table, warn_if_out_of_reach
 from airflow_trainjobs.compat.command_line import load_airflow
 

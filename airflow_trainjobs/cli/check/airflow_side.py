@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_trainjobs.cli.check import storage
-from airflow_trainjobs.cli.check.finding import Finding, Level, within
+from airflow_trainjobs.cli.check.result import Level, SetupResult
 from airflow_trainjobs.compat.database import check_readable
 from airflow_trainjobs.compat.deployment import Deployment, Janitor, load_deployment, remote_executors
+from airflow_trainjobs.compat.time_limit import within
 from airflow_trainjobs.core.arguments import parse_targets
 from airflow_trainjobs.core.errors import BadConfig, TrainJobError, Unavailable
 from airflow_trainjobs.core.values import parse_flag, parse_number
@@ -21,14 +22,14 @@ DEFAULT_POOL = "default_pool"
 _NAMES_SHOWN = 3
 
 
-def check_airflow(target: str) -> list[Finding]:
+def check_airflow(target: str) -> list[SetupResult]:
     """It raises nothing, so that no trouble here hides what was found of the target."""
     deployment = None
     try:
         within(DATABASE_SECONDS, check_readable)
         deployment = load_deployment()
-        findings = [check_triggerer(deployment), check_janitor(deployment, target), *check_pools(deployment)]
-        findings += check_gpus(deployment, target)
+        results = [check_triggerer(deployment), check_janitor(deployment, target), *check_pools(deployment)]
+        results += check_gpus(deployment, target)
     except Exception as error:
         # Not the error's text, which may quote the database's password.
         why = "gives no answer" if isinstance(error, TimeoutError) else "cannot be read from here"
@@ -38,33 +39,33 @@ def check_airflow(target: str) -> list[Finding]:
             f"Airflow's database {why}, so the triggerer, the janitor and pools were not checked. "
             "Once Airflow runs, repeat this where its triggerer does."
         )
-        findings = [Finding("database", Level.SKIPPED, message)]
+        results = [SetupResult("database", Level.SKIPPED, message)]
     try:
-        findings += _check_storage(target, deployment)
+        results += _check_storage(target, deployment)
     except Exception as error:
         message = f"The executor or a storage setting cannot be read ({type(error).__name__}). Try `airflow info`."
-        findings.append(Finding("settings", Level.SKIPPED, message))
-    return findings
+        results.append(SetupResult("settings", Level.SKIPPED, message))
+    return results
 
 
-def check_triggerer(deployment: Deployment) -> Finding:
+def check_triggerer(deployment: Deployment) -> SetupResult:
     if deployment.triggerers:
-        return Finding("triggerer", Level.OK, f"Alive on {_some(deployment.triggerers)}.")
+        return SetupResult("triggerer", Level.OK, f"Alive on {_some(deployment.triggerers)}.")
     if deployment.schedulers:
         message = "None is alive, so a task that waits for a job will never end. Start `airflow triggerer`."
     else:
         message = "Airflow is not running. `airflow standalone` starts one. `airflow dags test` needs none."
-    return Finding("triggerer", Level.WARNING, message)
+    return SetupResult("triggerer", Level.WARNING, message)
 
 
-def check_janitor(deployment: Deployment, target: str) -> Finding:
+def check_janitor(deployment: Deployment, target: str) -> SetupResult:
     for janitor in deployment.janitors:
         if not _why_idle(janitor, target):
             what = target if _targets(janitor.targets) else "the targets that its templates give"
-            return Finding("janitor", Level.OK, f"DAG {janitor.dag_id} reaps {what}.")
+            return SetupResult("janitor", Level.OK, f"DAG {janitor.dag_id} reaps {what}.")
     reasons = [_why_idle(janitor, target) for janitor in deployment.janitors]
     fix = " ".join(reasons) or "Copy dags/trainjobs_janitor.py to your DAG folder, list your targets, and unpause it."
-    return Finding("janitor", Level.WARNING, f"Nothing stops a job that Airflow leaves running on {target}. {fix}")
+    return SetupResult("janitor", Level.WARNING, f"Nothing stops a job that Airflow leaves running on {target}. {fix}")
 
 
 def _why_idle(janitor: Janitor, target: str) -> str:
@@ -81,9 +82,9 @@ def _why_idle(janitor: Janitor, target: str) -> str:
     return f"For DAG {janitor.dag_id}, {', and '.join(fixes)}." if fixes else ""
 
 
-def check_pools(deployment: Deployment) -> list[Finding]:
+def check_pools(deployment: Deployment) -> list[SetupResult]:
     """The default pool is passed over, since nobody chose it to limit jobs."""
-    findings = []
+    results = []
     for pool in sorted({task.pool for task in deployment.tasks} - {DEFAULT_POOL}):
         if deployment.pools.get(pool):
             continue
@@ -93,11 +94,11 @@ def check_pools(deployment: Deployment) -> list[Finding]:
         else:
             trouble = f"does not exist, so {users} will never start"
         fix = f"airflow pools set {pool} SLOTS DESCRIPTION --include-deferred"
-        findings.append(Finding("pools", Level.WARNING, f"Pool {pool} {trouble}. Run `{fix}`."))
-    return findings or [Finding("pools", Level.OK, "No job's task names a pool that ignores deferred tasks.")]
+        results.append(SetupResult("pools", Level.WARNING, f"Pool {pool} {trouble}. Run `{fix}`."))
+    return results or [SetupResult("pools", Level.OK, "No job's task names a pool that ignores deferred tasks.")]
 
 
-def check_gpus(deployment: Deployment, target: str) -> list[Finding]:
+def check_gpus(deployment: Deployment, target: str) -> list[SetupResult]:
     async def ask() -> float | None:
         async with open_backend(target) as backend:
             return await backend.most_gpus()
@@ -110,31 +111,34 @@ def check_gpus(deployment: Deployment, target: str) -> list[Finding]:
     most = None
     with contextlib.suppress(TrainJobError, Unavailable):  # the target's own check has said so
         most = asyncio.run(ask()) if wanted else None
-    if most is None or not (greedy := [name for name, gpus in wanted.items() if gpus > most]):
+    if most is None:
+        return []
+    greedy = [name for name, gpus in wanted.items() if gpus > most]
+    if not greedy:
         return []
     fix = "Lower gpus=, and raise replicas= to use several nodes."
-    return [
-        Finding("GPUs", Level.WARNING, f"A node of {target} has at most {most:g}, too few for {_some(greedy)}. {fix}")
-    ]
+    message = f"A node of {target} has at most {most:g}, too few for {_some(greedy)}. {fix}"
+    return [SetupResult("GPUs", Level.WARNING, message)]
 
 
-def _check_storage(name: str, deployment: Deployment | None) -> list[Finding]:
-    spread, tasks = _why_spread(deployment), deployment.tasks if deployment else []
-    findings = [storage.check_records(spread, has_database=deployment is not None)]
+def _check_storage(name: str, deployment: Deployment | None) -> list[SetupResult]:
+    spread = _why_spread(deployment)
+    tasks = deployment.tasks if deployment else []
+    results = [storage.check_records(spread, has_database=deployment is not None)]
     if spread:
-        findings += storage.check_airflows_folders(spread)
+        results += storage.check_airflows_folders(spread)
     with contextlib.suppress(TrainJobError, Unavailable):  # the target's own check has said so
         target = find_target(name)
         if target.declaration.is_local:
-            findings += storage.check_local_target(target, spread, "Jobs")
+            results += storage.check_local_target(target, spread, "Jobs")
         elif reusing := [task.name for task in tasks if _is_on(task.reuse) and name in _targets(task.target)]:
-            findings += storage.check_reuse(target, _some(reusing))
+            results += storage.check_reuse(target, _some(reusing))
     # A task that names no target is easily left behind on a move to a cluster.
     local_tasks = [task.name for task in tasks if LOCAL in _targets(task.target)]
     if spread and local_tasks and name != LOCAL:
         with contextlib.suppress(TrainJobError, Unavailable):
-            findings += storage.check_local_target(find_target(LOCAL), spread, f"The jobs of {_some(local_tasks)}")
-    return findings
+            results += storage.check_local_target(find_target(LOCAL), spread, f"The jobs of {_some(local_tasks)}")
+    return results
 
 
 def _why_spread(deployment: Deployment | None) -> str:

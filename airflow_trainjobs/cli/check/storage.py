@@ -13,8 +13,9 @@ import psutil
 from airflow.sdk import ObjectStoragePath, conf
 
 from airflow_trainjobs import settings
-from airflow_trainjobs.cli.check.finding import Finding, Level, within
+from airflow_trainjobs.cli.check.result import Level, SetupResult
 from airflow_trainjobs.compat.lookups import find_connection
+from airflow_trainjobs.compat.time_limit import within
 from airflow_trainjobs.core.errors import Unavailable
 from airflow_trainjobs.core.uris import as_path, is_remote
 from airflow_trainjobs.engine.target import Target
@@ -36,10 +37,10 @@ def is_shared(place: str) -> bool:
     return kind.removeprefix("fuse.").startswith(_NETWORK_DISKS)
 
 
-def check_records(spread: str, *, has_database: bool) -> Finding:
+def check_records(spread: str, *, has_database: bool) -> SetupResult:
     place = settings.records_location()
     level, verdict = _try_store(place, has_database) if is_remote(place) else _try_folder(Path(as_path(place)), spread)
-    return Finding("records", level, mask_text(f"{place} {verdict}"))
+    return SetupResult("records", level, mask_text(f"{place} {verdict}"))
 
 
 def _try_folder(folder: Path, spread: str) -> tuple[Level, str]:
@@ -83,26 +84,26 @@ def _is_out_of_reach(conn_id: str) -> bool:
         return True
 
 
-def check_airflows_folders(spread: str) -> list[Finding]:
+def check_airflows_folders(spread: str) -> list[SetupResult]:
     """Airflow's own, where they hold a job's lines and progress."""
     is_remote_logging = conf.getboolean("logging", "remote_logging", fallback=False)
     if is_remote_logging or is_shared(conf.get("logging", "base_log_folder") or ""):
-        findings = [Finding("logs", Level.OK, "Task logs outlast the machine that wrote them.")]
+        results = [SetupResult("logs", Level.OK, "Task logs outlast the machine that wrote them.")]
     else:
         message = (
             f"{spread}, and a task's log lasts only as long as the disk of the machine that wrote it. "
             "Set [logging] remote_logging, remote_base_log_folder and remote_log_conn_id."
         )
-        findings = [Finding("logs", Level.WARNING, message)]
+        results = [SetupResult("logs", Level.WARNING, message)]
     for subject, option in (("XComs", "xcom_objectstorage_path"), ("task state", "state_store_objectstorage_path")):
         place = conf.get("common.io", option, fallback="") or ""
         if place and not is_shared(place.replace("local://", "file://", 1)):
             message = f"{place} is on this machine's own disk, and {spread}. Set [common.io] {option} to a bucket."
-            findings.append(Finding(subject, Level.WARNING, mask_text(message)))
-    return findings
+            results.append(SetupResult(subject, Level.WARNING, mask_text(message)))
+    return results
 
 
-def check_local_target(target: Target, spread: str, whose: str) -> list[Finding]:
+def check_local_target(target: Target, spread: str, whose: str) -> list[SetupResult]:
     if not spread or not target.declaration.is_local or is_shared(str(target.workspace)):
         return []
     message = (
@@ -110,10 +111,10 @@ def check_local_target(target: Target, spread: str, whose: str) -> list[Finding]
         "so the triggerer and other workers cannot see them. Use a cluster as target, or give a trainjobs_local "
         f'connection named {target.name} the extra {{"trainjobs": {{"workspace": "SHARED FOLDER"}}}}.'
     )
-    return [Finding("shared disk", Level.WARNING, message)]
+    return [SetupResult("shared disk", Level.WARNING, message)]
 
 
-def check_reuse(target: Target, tasks: str) -> list[Finding]:
+def check_reuse(target: Target, tasks: str) -> list[SetupResult]:
     """Reuse looks at a job's files from Airflow's side."""
     if not target.workspace:
         return []
@@ -125,4 +126,4 @@ def check_reuse(target: Target, tasks: str) -> list[Finding]:
     if is_visible:
         return []
     message = f"The workspace {target.workspace} cannot be seen from here, and reuse in {tasks} needs that. {fix}"
-    return [Finding("reuse", Level.WARNING, mask_text(message))]
+    return [SetupResult("reuse", Level.WARNING, mask_text(message))]

@@ -68,7 +68,8 @@ class Planner:
                 raise
             plan.unexpanded += 1
             return
-        found = [self._add_job(task, index, dag_run, known) for index in ([-1] if count is None else range(count))]
+        indexes = [-1] if count is None else range(count)
+        found = [self._add_job(task, index, dag_run, known) for index in indexes]
         if None not in found:
             known[task.task_id] = found[0] if count is None else found
 
@@ -92,12 +93,13 @@ class Planner:
             plan.depends_on |= set(results.placeholders.values()) - self.plans.keys()
             return None
         keys = []
-        for backend, draft in drafts if may_reuse else []:
-            with contextlib.suppress(reuse.Miss):
-                keys.append(reuse.describe_work(backend, draft))
-                if finished := self._cache.find(backend, keys[-1]):
-                    plan.reused += 1
-                    return finished.result
+        if may_reuse:
+            for backend, draft in drafts:
+                with contextlib.suppress(reuse.Miss):
+                    keys.append(reuse.describe_work(backend, draft))
+                    if finished := self._cache.find(backend, keys[-1]):
+                        plan.reused += 1
+                        return finished.result
         plan.to_run.append(tariff)
         plan.repeats += any(repr(key) in self._planned for key in keys)
         self._planned.update(map(repr, keys))

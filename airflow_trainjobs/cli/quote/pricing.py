@@ -24,9 +24,8 @@ def price(plans: Mapping[str, TaskPlan], history: History) -> dict[str, Any]:
         _price_task(task_id, plan, [pair for pair in history if pair[0].task_id == task_id], notes)
         for task_id, plan in plans.items()
     ]
-    counts = {key: [task[key] for task in tasks] for key in ("jobs_to_run", "jobs_reused")}
     return {
-        **{key: sum(values) for key, values in counts.items()},
+        **{key: sum(task[key] for task in tasks) for key in ("jobs_to_run", "jobs_reused")},
         **{key: _total([task[key] for task in tasks]) for key in ("gpu_hours", "cost")},
         "tasks": tasks,
         "notes": notes,
@@ -35,7 +34,9 @@ def price(plans: Mapping[str, TaskPlan], history: History) -> dict[str, Any]:
 
 def _total(ranges: list[dict[str, float] | None]) -> dict[str, float] | None:
     known = [amounts for amounts in ranges if amounts]
-    return {end: round(sum(one[end] for one in known), 6) for end in Range._fields} if known == ranges else None
+    if len(known) < len(ranges):
+        return None
+    return {end: round(sum(one[end] for one in known), 6) for end in Range._fields}
 
 
 def _successes(history: History) -> list[list[Bill]]:
@@ -56,11 +57,15 @@ def _price_task(task_id: str, plan: TaskPlan, history: History, notes: list[str]
     to_run, is_counted = list(plan.to_run), True
     if plan.unexpanded:
         sizes = Counter(task.run_id for task, _ in history)
-        usual, is_counted = round(statistics.median(sizes.values())) if sizes else 0, bool(sizes)
-        to_run += [None] * (usual * plan.unexpanded)
-        guess = f"It is counted as {usual} jobs a run, as before." if sizes else "Its jobs are not counted."
+        if sizes:
+            usual = round(statistics.median(sizes.values()))
+            to_run += [None] * (usual * plan.unexpanded)
+            guess = f"It is counted as {usual} jobs a run, as before."
+        else:
+            is_counted, guess = False, "Its jobs are not counted."
         notes.append(f"{task_id} is mapped over a result that only a run has. {guess}")
-    tariffs = [tariff or (past[-1][-1].tariff if past else Tariff()) for tariff in to_run]
+    last_tariff = past[-1][-1].tariff if past else Tariff()
+    tariffs = [tariff or last_tariff for tariff in to_run]
 
     def estimate(seconds_of: Callable[[Bill], float], hourly: list[float | None]) -> dict[str, float] | None:
         hours = [sum(map(seconds_of, bills)) / HOUR for bills in past]

@@ -139,7 +139,8 @@ def _patch(text: str | None) -> Any:
 def _requirements(items: list[str], code: list[str]) -> list[str] | None:
     if code and is_git_url(code[0]):
         return items or None
-    return [_requirement(item, Path(place(code[0])) if code else None) for item in items] or None
+    working_folder = Path(place(code[0])) if code else None
+    return [_requirement(item, working_folder) for item in items] or None
 
 
 def _requirement(item: str, working_folder: Path | None) -> str:
@@ -149,9 +150,9 @@ def _requirement(item: str, working_folder: Path | None) -> str:
         return item
     if working_folder and path.is_relative_to(working_folder):
         return str(path.relative_to(working_folder))
-    if path.suffix != ".txt" or (
-        working_folder and _is_file(working_folder / item) and not item.startswith(("/", ".."))
-    ):
+    if path.suffix != ".txt":
+        return item
+    if working_folder and _is_file(working_folder / item) and not item.startswith(("/", "..")):
         return item
     try:
         return decode(path.read_bytes())  # it is not shipped, so its text travels instead

@@ -35,7 +35,8 @@ class Terminal:
         seconds = result["duration_seconds"]
         took = "" if seconds is None else f" in {format_seconds(seconds)}"
         facts = [("files", result["output_uri"])] if result["output_uri"] else []
-        facts += [] if result["cost"] is None else [("cost", format_cost(result["cost"]))]
+        if result["cost"] is not None:
+            facts.append(("cost", format_cost(result["cost"])))
         facts += [("metric", f"{name} = {json.dumps(value)}") for name, value in result["metrics"].items()]
         facts += [("output", f"{name} = {json.dumps(value)}") for name, value in result["outputs"].items()]
         lines = [f"  {kind:7} {readable(text)}" for kind, text in facts]
@@ -48,7 +49,8 @@ class Terminal:
         self._write(sys.stderr, f"trainjobs: {message}")
         if self._as_json:
             failure = {"job": job, "target": target, "cause": cause, "message": message}
-            failure |= {"diagnosis": diagnosis} if diagnosis else {}
+            if diagnosis:
+                failure["diagnosis"] = diagnosis
             self._write(sys.stdout, json.dumps(failure, indent=2))
 
     def _write(self, stream: TextIO, text: str) -> None:

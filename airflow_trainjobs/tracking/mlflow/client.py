@@ -67,11 +67,11 @@ class Server:
                 raise BadConfig(f"The ca_file of connection {self.conn_id!r} cannot be used: {error}") from None
 
     @asynccontextmanager
-    async def client(self, seconds: float) -> AsyncIterator[Client]:
+    async def client(self, seconds: float) -> AsyncIterator[MlflowClient]:
         """All that is done with it must end within `seconds`."""
         try:
             async with asyncio.timeout(seconds), aiohttp.ClientSession(headers=self.headers, trust_env=True) as session:
-                yield Client(self, session)
+                yield MlflowClient(self, session)
         except TimeoutError:
             raise MlflowError(f"MLflow at {self.url} did not answer in time") from None
         except KeyError:
@@ -90,7 +90,7 @@ def find_server(conn_id: str) -> Server:
     return Server(connection)
 
 
-class Client:
+class MlflowClient:
     def __init__(self, server: Server, session: aiohttp.ClientSession) -> None:
         self.server, self._session = server, session
 
@@ -130,9 +130,9 @@ class Client:
             return reply
         if isinstance(reply, dict) and "error_code" in reply:
             raise MlflowError(f"MLflow refused {path}: {reply.get('message')!s:.500}", reply["error_code"])
-        fix = "its credentials, and the server's --allowed-hosts" if status in (401, 403) else "its host"
         if status >= 500:
             raise MlflowError(f"MLflow at {url} answered {status}")
+        fix = "its credentials, and the server's --allowed-hosts" if status in (401, 403) else "its host"
         raise MlflowError(
             f"{url} answered {status}, not as MLflow does. In connection {self.server.conn_id!r}, check {fix}"
         )

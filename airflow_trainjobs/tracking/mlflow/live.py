@@ -40,7 +40,8 @@ async def _keep_sending(run: TrackedRun, progress: Progress, find: FindServer, l
         await asyncio.sleep(max(SEND_SECONDS, len(_sending) / SENDS_A_SECOND))
         # A metric waits one turn, by which time a script that logs it for itself has done so.
         names, known = known & progress.curves.keys(), set(progress.curves)
-        if not names or sent == (news := {name: progress.curves[name].points[-1:] for name in names}):
+        news = {name: progress.curves[name].points[-1:] for name in names}
+        if not news or news == sent:
             continue
         try:
             server = server or await find(run.conn_id)

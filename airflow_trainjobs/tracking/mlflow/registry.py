@@ -12,10 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable
 from airflow_trainjobs.core.reports import finite
-from airflow_trainjobs.tracking.mlflow.client import Client, MlflowError, find_server
+from airflow_trainjobs.tracking.mlflow.client import MlflowClient, MlflowError, find_server
 
 WAIT_SECONDS = 30
 DOWNLOAD_SECONDS = 6 * 3600
+_REFUSALS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 _SERVED_TAG = "trainjobs.served_as"
 _URI = re.compile(r"models:/+(?P<name>[^/@]+)(?:/(?P<version>\d+|latest)|@(?P<alias>[^/]+))/?")
 
@@ -48,7 +49,7 @@ def follow(origin: dict[str, Any], model_name: str, served_as: str, log: Callabl
         log(f"The model serves, and MLflow's registry does not say so: {error}. Clearing the serving task tries again.")
 
 
-async def _register(client: Client, name: str, served_as: str, origin: dict[str, Any]) -> str:
+async def _register(client: MlflowClient, name: str, served_as: str, origin: dict[str, Any]) -> str:
     query = f"name = '{name}' and tags.`{_SERVED_TAG}` = '{served_as}'"
     for found in (await client.get("model-versions/search", filter=query)).get("model_versions", []):
         if found.get("run_id", "") == (origin.get("run_id") or ""):  # a new workspace numbers its versions anew
@@ -68,7 +69,7 @@ def look_up(conn_id: str, uri: str) -> Registered:
         raise BadConfig(f"model is {uri!r:.200}. Give models:/NAME/VERSION or models:/NAME@ALIAS.")
     name = unquote(parts["name"])
 
-    async def read(client: Client) -> Registered:
+    async def read(client: MlflowClient) -> Registered:
         if parts["alias"]:
             found = (await client.get("registered-models/alias", name=name, alias=parts["alias"]))["model_version"]
         elif parts["version"] == "latest":
@@ -97,7 +98,7 @@ def download(conn_id: str, uri: str, folder: Path) -> None:
     _needing(conn_id, uri, DOWNLOAD_SECONDS, lambda client: client.download(urlsplit(uri).path.strip("/"), folder))
 
 
-def _needing(conn_id: str, uri: str, seconds: float, step: Callable[[Client], Any]) -> Any:
+def _needing(conn_id: str, uri: str, seconds: float, step: Callable[[MlflowClient], Any]) -> Any:
     async def run() -> Any:
         async with server.client(seconds) as client:
             return await step(client)
@@ -106,10 +107,6 @@ def _needing(conn_id: str, uri: str, seconds: float, step: Callable[[Client], An
         server = find_server(conn_id)
         return asyncio.run(run())
     except (MlflowError, Unavailable) as error:
-        is_refusal = isinstance(error, MlflowError) and error.code in (
-            "RESOURCE_DOES_NOT_EXIST",
-            "INVALID_PARAMETER_VALUE",
-        )
-        raise TrainJobError(
-            f"The model {uri} cannot be had. {error}", Cause.BAD_CONFIG if is_refusal else Cause.TIMEOUT
-        ) from None
+        is_refusal = isinstance(error, MlflowError) and error.code in _REFUSALS
+        cause = Cause.BAD_CONFIG if is_refusal else Cause.TIMEOUT
+        raise TrainJobError(f"The model {uri} cannot be had. {error}", cause) from None

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from airflow_trainjobs.core.progress import Progress
-from airflow_trainjobs.tracking.mlflow.client import Client, MlflowError
+from airflow_trainjobs.tracking.mlflow.client import MlflowClient, MlflowError
 
 KEY_TAG = "trainjobs.key"
 _OUR_METRICS_TAG = "trainjobs.metrics"
@@ -32,7 +32,7 @@ def legal(name: str) -> str:
     return "/".join(re.sub(r"^\.\.?|^$", "_", part) for part in parts)
 
 
-async def experiment_id(client: Client, name: str) -> str:
+async def experiment_id(client: MlflowClient, name: str) -> str:
     with contextlib.suppress(MlflowError):
         return (await client.get("experiments/get-by-name", experiment_name=name))["experiment"]["experiment_id"]
     try:
@@ -43,7 +43,7 @@ async def experiment_id(client: Client, name: str) -> str:
     return (await client.get("experiments/get-by-name", experiment_name=name))["experiment"]["experiment_id"]
 
 
-async def find_or_create(client: Client, experiment: str, key: str, name: str, tags: Mapping[str, Any]) -> str:
+async def find_or_create(client: MlflowClient, experiment: str, key: str, name: str, tags: Mapping[str, Any]) -> str:
     """`key` is how a run is found whose making we never heard of."""
     query = {"filter": f"tags.`{KEY_TAG}` = '{key}'", "order_by": ["attributes.start_time ASC"], "max_results": 1}
     if found := (await client.post("runs/search", experiment_ids=[experiment], **query)).get("runs"):
@@ -52,7 +52,7 @@ async def find_or_create(client: Client, experiment: str, key: str, name: str, t
     return (await client.post("runs/create", **new))["run"]["info"]["run_id"]
 
 
-async def describe(client: Client, run_id: str, arguments: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+async def describe(client: MlflowClient, run_id: str, arguments: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
     """Arguments get a prefix, since a script that logs a param of the same name in other words would be refused."""
     await _log(client, run_id, "tags", _pairs(tags))
     params = _pairs({f"args.{name}": value for name, value in arguments.items()})
@@ -64,14 +64,17 @@ async def describe(client: Client, run_id: str, arguments: Mapping[str, Any], ta
         await _log(client, run_id, "tags", params)  # a param never changes, and a retry's arguments may have
 
 
-async def send_curves(client: Client, run_id: str, progress: Progress, names: Collection[str] | None = None) -> None:
+async def send_curves(
+    client: MlflowClient, run_id: str, progress: Progress, names: Collection[str] | None = None
+) -> None:
     """The points past those that MLflow has. A metric that the script logs for itself is left to it."""
     data = (await client.get("runs/get", run_id=run_id))["run"]["data"]
     latest = {metric["key"]: int(metric.get("step", 0)) for metric in data.get("metrics", [])}
     values = {metric["key"]: float(metric.get("value", 0)) for metric in data.get("metrics", [])}
     tags = {tag["key"]: tag["value"] for tag in data.get("tags", [])}
     ours, points = set(json.loads(tags.get(_OUR_METRICS_TAG, "[]"))), []
-    for name in progress.metrics.keys() | progress.curves.keys() if names is None else names:
+    wanted = progress.metrics.keys() | progress.curves.keys() if names is None else names
+    for name in wanted:
         key, last = legal(name), progress.metrics.get(name)
         if key in latest and key not in ours:
             continue
@@ -90,18 +93,17 @@ async def send_curves(client: Client, run_id: str, progress: Progress, names: Co
     await _log(client, run_id, "metrics", points)
 
 
-async def send_figures(client: Client, run_id: str, figures: Mapping[str, float | None], step: int = 0) -> None:
+async def send_figures(client: MlflowClient, run_id: str, figures: Mapping[str, float | None], step: int = 0) -> None:
     known = {name: value for name, value in figures.items() if isinstance(value, int | float)}
     points = [{"key": legal(name), "value": value, "step": step, "timestamp": _now()} for name, value in known.items()]
     await _log(client, run_id, "metrics", points)
 
 
-async def set_status(client: Client, run_id: str, status: str) -> None:
-    await client.post(
-        "runs/update", run_id=run_id, status=status, **({} if status == "RUNNING" else {"end_time": _now()})
-    )
+async def set_status(client: MlflowClient, run_id: str, status: str) -> None:
+    ending = {} if status == "RUNNING" else {"end_time": _now()}
+    await client.post("runs/update", run_id=run_id, status=status, **ending)
 
 
-async def _log(client: Client, run_id: str, kind: str, items: list[dict[str, Any]]) -> None:
+async def _log(client: MlflowClient, run_id: str, kind: str, items: list[dict[str, Any]]) -> None:
     for start in range(0, len(items), _BATCH[kind]):
         await client.post("runs/log-batch", run_id=run_id, **{kind: items[start : start + _BATCH[kind]]})

@@ -11,7 +11,7 @@ from airflow_trainjobs.core.keys import MLFLOW_KEY
 from airflow_trainjobs.core.values import parse_text
 from airflow_trainjobs.targets import find_target
 from airflow_trainjobs.tracking.mlflow import runs
-from airflow_trainjobs.tracking.mlflow.client import Client, MlflowError, Server, find_server
+from airflow_trainjobs.tracking.mlflow.client import MlflowClient, MlflowError, Server, find_server
 
 Log = Callable[[str], object]
 
@@ -27,7 +27,7 @@ def _group(ti: Any) -> str:
     return ti.task_id.rpartition(".")[0]
 
 
-async def parent_run(client: Client, experiment: str, ti: Any, search: str) -> str:
+async def parent_run(client: MlflowClient, experiment: str, ti: Any, search: str) -> str:
     return await runs.find_or_create(client, experiment, search, f"{_group(ti)} {ti.run_id}", task_tags(ti))
 
 
@@ -48,14 +48,14 @@ def begin(ti: Any, store: Any, search: str, target: str, tracking: object, log: 
         _with_parent(server, server.first_wait, ti, search, lambda *_: asyncio.sleep(0), log)
 
 
-async def _end_if_open(client: Client, run_id: str) -> None:
+async def _end_if_open(client: MlflowClient, run_id: str) -> None:
     """A search that was cleared halfway never came to its last task."""
     if (await client.get("runs/get", run_id=run_id))["run"]["info"]["status"] == "RUNNING":
         await runs.set_status(client, run_id, "KILLED")
 
 
 def end(ti: Any, best: dict[str, Any] | None, log: Log) -> None:
-    async def conclude(client: Client, run_id: str) -> None:
+    async def conclude(client: MlflowClient, run_id: str) -> None:
         await runs.set_status(client, run_id, "FINISHED" if best else "FAILED")
         if best:
             arguments = best.get("arguments")
@@ -72,7 +72,7 @@ def end(ti: Any, best: dict[str, Any] | None, log: Log) -> None:
 
 
 def _with_parent(
-    server: Server, seconds: float, ti: Any, search: str, step: Callable[[Client, str], Awaitable[None]], log: Log
+    server: Server, seconds: float, ti: Any, search: str, step: Callable[[MlflowClient, str], Awaitable[None]], log: Log
 ) -> None:
     async def run() -> None:
         async with server.client(seconds) as client:

@@ -21,7 +21,7 @@ from airflow_trainjobs.engine.events import Declined, EarlierResult, JobEvent, L
 from airflow_trainjobs.engine.task_context import TaskContext
 from airflow_trainjobs.tracking.masking import describe_masked, mask_text
 from airflow_trainjobs.tracking.mlflow import runs, searches
-from airflow_trainjobs.tracking.mlflow.client import Client, MlflowError, Server, find_server
+from airflow_trainjobs.tracking.mlflow.client import MlflowClient, MlflowError, Server, find_server
 from airflow_trainjobs.tracking.record import shorten
 
 LAST_WAIT_SECONDS = 30
@@ -120,7 +120,7 @@ class MlflowTracker(Listener):
                 self._show_link(note.url)  # each try starts with no XComs
         return self._note
 
-    async def _open(self, client: Client, event: JobEvent, note: RunNote) -> str:
+    async def _open(self, client: MlflowClient, event: JobEvent, note: RunNote) -> str:
         if note.run_id:
             return note.run_id
         owner, server = event.task.owner, client.server
@@ -144,7 +144,7 @@ class MlflowTracker(Listener):
             async with server.client(server.first_wait) as client:
                 await runs.set_status(client, earlier.run_id, "KILLED")
 
-    async def _describe(self, client: Client, event: JobEvent, run_id: str) -> None:
+    async def _describe(self, client: MlflowClient, event: JobEvent, run_id: str) -> None:
         state = event.state
         arguments, _ = describe_masked(dataclasses.replace(state.spec, patch=state.own_patch))
         made = state.result or {"job": state.job.name, "target": state.job.target, "output_uri": state.spec.output_uri}

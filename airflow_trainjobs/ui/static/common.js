@@ -57,10 +57,10 @@ export const stateBadge = (state) =>
 export const slaBadge = (verdict) => verdict && badge(VERDICTS[verdict][1], { colorPalette: VERDICTS[verdict][0] });
 
 export function servingBadge(models, page) {
-  const mark = badge(`Serving ${models}${page ? " ↗" : ""}`, { colorPalette: "info" });
+  const label = badge(`Serving ${models}${page ? " ↗" : ""}`, { colorPalette: "info" });
   return page
-    ? h(ui.Link, { href: page, target: "_blank", rel: "noopener noreferrer", title: "Open its page" }, mark)
-    : mark;
+    ? h(ui.Link, { href: page, target: "_blank", rel: "noopener noreferrer", title: "Open its page" }, label)
+    : label;
 }
 
 export const muted = (text, props) => h(ui.Text, { color: "fg.muted", ...props }, text);
@@ -155,14 +155,14 @@ export const empty = (title, text) =>
 export const loading = () => h(ui.Box, { py: 8, textAlign: "center" }, h(ui.Spinner));
 
 /** Airflow mounts a newly loaded plugin again when the address first changes, which would drop half-typed text. */
-export function settled(render) {
-  let isSettled = false;
-  return function Settled(props) {
+export function afterRemount(render) {
+  let hasRemounted = false;
+  return function AfterRemount(props) {
     const [search, setSearch] = useSearchParams();
     useEffect(() => {
-      if (!isSettled) setSearch(search, { replace: true });
-      isSettled = true;
+      if (!hasRemounted) setSearch(search, { replace: true });
+      hasRemounted = true;
     }, []);
-    return isSettled ? render(props) : loading();
+    return hasRemounted ? render(props) : loading();
   };
 }

@@ -1,6 +1,7 @@
 // The Dag's tab: every experiment, across runs and mapped tasks. The server sorts, filters and pages.
 import { dagUrl, get, timeZone, useLive } from "./api.js";
 import {
+  afterRemount,
   chooser,
   empty,
   h,
@@ -8,7 +9,6 @@ import {
   muted,
   notice,
   pager,
-  settled,
   ui,
   useEffect,
   useSearchParams,
@@ -133,4 +133,4 @@ function Experiments({ dagId }) {
 }
 
 // Airflow looks for the component under the tab's name.
-globalThis.Experiments = settled(({ dagId }) => h(Experiments, { key: dagId, dagId }));
+globalThis.Experiments = afterRemount(({ dagId }) => h(Experiments, { key: dagId, dagId }));

@@ -101,9 +101,9 @@ export function Plot({ traces, layout, attributes }) {
   );
 }
 
-export function legend(items, ...more) {
+export function legend(items) {
   const swatch = (color) =>
     h(ui.Box, { as: "span", w: 2.5, h: 2.5, borderRadius: "full", flex: "none", style: { background: color } });
   const entries = items.map(({ label, color }) => h(ui.HStack, { whiteSpace: "pre" }, swatch(color), label));
-  return h(ui.HStack, { wrap: "wrap", columnGap: 5, rowGap: 1, fontSize: "xs" }, ...entries, ...more);
+  return h(ui.HStack, { wrap: "wrap", columnGap: 5, rowGap: 1, fontSize: "xs" }, ...entries);
 }

@@ -2,6 +2,7 @@
 import { dagUrl, useLive } from "./api.js";
 import { curveOptions, metricCharts, usageCharts } from "./charts.js";
 import {
+  afterRemount,
   badge,
   chooser,
   code,
@@ -16,7 +17,6 @@ import {
   outsideLink,
   panel,
   servingBadge,
-  settled,
   slaBadge,
   stateBadge,
   table,
@@ -168,7 +168,7 @@ function Job({ address }) {
 }
 
 // Airflow looks for the component under the tab's name.
-globalThis["Training Job"] = settled(({ dagId, runId, taskId, mapIndex }) => {
+globalThis["Training Job"] = afterRemount(({ dagId, runId, taskId, mapIndex }) => {
   const address = { dag_id: dagId, run_id: runId, task_id: taskId, map_index: Number(mapIndex ?? -1) };
   return h(Job, { key: JSON.stringify(address), address });
 });

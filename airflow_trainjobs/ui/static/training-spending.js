@@ -37,12 +37,11 @@ function breakdown(title, lines, unit, name) {
 
 function figures(found, unit) {
   const { spent, wasted, saved } = found.total[unit];
-  if (!spent && !saved)
-    return [
-      muted(
-        `Nothing in this time. ${unit === "cost" ? "Give a target a price to see costs." : "No job that ended held a GPU, or had a price."}`,
-      ),
-    ];
+  if (!spent && !saved) {
+    const why =
+      unit === "cost" ? "Give a target a price to see costs." : "No job that ended held a GPU, or had a price.";
+    return [muted(`Nothing in this time. ${why}`)];
+  }
   const dagLink = (dagId) => pageLink(`/dags/${encodeURIComponent(dagId)}/plugin/experiments`, dagId);
   return [
     facts(

@@ -1,6 +1,6 @@
 // The page in Airflow's navigation: every Dag that the user may read, from what Airflow has stored.
 import { routeUrl, useLive } from "./api.js";
-import { h, loading, notice, settled, ui, useSearchParams } from "./common.js";
+import { afterRemount, h, loading, notice, ui, useSearchParams } from "./common.js";
 import { jobs, PAGE } from "./training-jobs.js";
 import { Models } from "./training-models.js";
 import { Spending } from "./training-spending.js";
@@ -28,4 +28,4 @@ function Training() {
 }
 
 // Airflow looks for the component under the page's name.
-globalThis.Training = settled(() => h(Training));
+globalThis.Training = afterRemount(() => h(Training));

@@ -35,11 +35,15 @@ export function toggled(list, item) {
   return list.includes(item) ? list.filter((other) => other !== item) : [...list, item];
 }
 
+function rank(key) {
+  if (key.startsWith("args.")) return 0;
+  return key.startsWith("metrics.") ? 1 : 2;
+}
+
 /** The keys in which these rows differ: arguments first, then metrics, then the rest. */
 export function differences(rows) {
   const keys = [...new Set(rows.flatMap((row) => Object.keys(row.shown)))].filter((key) => !NEVER_COMPARED.has(key));
   const valueIn = (row, key) => (key.startsWith("metrics.") ? row[key] : row.shown[key] || "");
-  const rank = (key) => (key.startsWith("args.") ? 0 : key.startsWith("metrics.") ? 1 : 2);
   const differing = keys.filter((key) => rows.some((row) => valueIn(row, key) !== valueIn(rows[0], key)));
   return differing.sort((one, other) => rank(one) - rank(other));
 }

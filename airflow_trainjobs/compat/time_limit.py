@@ -1,26 +1,13 @@
-"""What a check of Airflow's side gives, and the time limit on getting it."""
+"""A time limit on a call that blocks, such as one to Airflow's database."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from enum import StrEnum
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
-
-
-class Level(StrEnum):
-    OK = "ok"
-    WARNING = "warning"
-    SKIPPED = "skipped"  # it cannot be told from here
-
-
-class Finding(NamedTuple):
-    subject: str
-    level: Level
-    message: str
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
