@@ -1,4 +1,4 @@
-"""Run training jobs from Airflow on Kubernetes, Ray, SageMaker, Slurm or the local machine."""
+"""Run training jobs from Airflow on Kubernetes, Ray, SageMaker, the local machine or another backend."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class Janitor:
 
 
 @dataclass(frozen=True)
-class Deployment:
+class AirflowSetup:
     schedulers: list[str]  # the host of each that is alive
     triggerers: list[str]
     pools: dict[str, bool]  # whether each holds a deferred task's slots, or has no limit
@@ -65,11 +65,11 @@ def remote_executors() -> list[str]:
     return found
 
 
-def load_deployment() -> Deployment:
+def load_deployment() -> AirflowSetup:
     with command_session() as session:
         pools = {str(pool.pool): pool.include_deferred or pool.slots < 0 for pool in session.scalars(select(Pool))}
         schedulers, triggerers = _live_hosts(session, "SchedulerJob"), _live_hosts(session, "TriggererJob")
-        return Deployment(schedulers, triggerers, pools, *_our_tasks(session))
+        return AirflowSetup(schedulers, triggerers, pools, *_our_tasks(session))
 
 
 def _live_hosts(session: Session, kind: str) -> list[str]:

@@ -261,7 +261,8 @@ class KubernetesTracker:
             return
         rescued = followed.rescued = followed.rescued or {}
         if pod.uid not in rescued or rescued[pod.uid].restarts != pod.restarts:
-            to_replace = next(iter(rescued)) if len(rescued) >= _MAX_RESCUED else pod.uid
+            needs_room = pod.uid not in rescued and len(rescued) >= _MAX_RESCUED
+            to_replace = next(iter(rescued)) if needs_room else pod.uid
             if replaced := rescued.pop(to_replace, None):
                 replaced.task.cancel()
             lines = bytearray()

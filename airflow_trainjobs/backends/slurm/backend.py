@@ -76,8 +76,8 @@ class SlurmBackend(Backend):
     def render(self, spec: JobSpec) -> Plan:
         with self.redactor.errors():
             rendered, notes = request.render(spec, self.target)
-        marks = request.Marks(spec.owner, spec.replica_names)
-        rendered["marks"] = json.dumps(dataclasses.asdict(marks))
+        labels = request.Labels(spec.owner, spec.replica_names)
+        rendered["labels"] = json.dumps(dataclasses.asdict(labels))
         return Plan(spec, JobRef(self.target.name, spec.name, token=spec.name), rendered, notes)
 
     async def submit(self, plan: Plan, payload: Payload) -> JobRef:
@@ -93,7 +93,7 @@ class SlurmBackend(Backend):
     def _files(self, plan: Plan, payload: Payload) -> dict[str, str]:
         rendered = plan.request
         files = {
-            "job.json": rendered["marks"].encode(),
+            "job.json": rendered["labels"].encode(),
             "job.sh": rendered["job.sh"].encode(),
             "node.py": self._node_program,
             "launch.json": json.dumps({"version": 1, **rendered["launch"]}).encode(),
@@ -113,12 +113,12 @@ class SlurmBackend(Backend):
             raise Unavailable(f"{self.login.address}: {errors}")
         return find_partitions(listing, None if names is None else str(names))
 
-    async def _look(self, names: list[str] | None, ids: Sequence[str] = ()) -> dict[str, Any]:
-        return await self.call("look", workspace=self.workspace, names=names, ids=list(ids))
+    async def _find_jobs(self, names: list[str] | None, ids: Sequence[str] = ()) -> dict[str, Any]:
+        return await self.call("find_jobs", workspace=self.workspace, names=names, ids=list(ids))
 
     async def observe(self, jobs: Collection[JobRef]) -> dict[JobRef, JobStatus]:
         names = {job.name for job in jobs}
-        seen = await self._look(sorted(filter(_NAME.fullmatch, names)), sorted(filter(_JOB_ID.fullmatch, names)))
+        seen = await self._find_jobs(sorted(filter(_NAME.fullmatch, names)), sorted(filter(_JOB_ID.fullmatch, names)))
         statuses, problem = {}, None
         for job in jobs:
             found: JobStatus | None = status.MISSING
@@ -138,8 +138,8 @@ class SlurmBackend(Backend):
     def _own_status(self, name: str, job: status.Record, now: float) -> JobStatus | None:
         if "problem" in job:
             raise Unreadable(f"This job's folder cannot be read as {self.login.address}: {job['problem']}.")
-        if job["marks"] is not None:
-            self._replicas[name] = _read_marks(job["marks"]).replicas
+        if job["labels"] is not None:
+            self._replicas[name] = _read_labels(job["labels"]).replicas
         return status.own_status(job, self._replicas.get(name, status.ONE_REPLICA), now)
 
     def _others_status(self, job_id: str, records: list[status.Record]) -> JobStatus:
@@ -170,10 +170,10 @@ class SlurmBackend(Backend):
             record = self._others.get(job.name)
             return {status.ONE_REPLICA[0]: status.output_path(record)} if record else {}
         if job.name not in self._replicas:
-            marks = await self._read_file(self._path(job, "job.json")) if _NAME.fullmatch(job.name) else None
-            if marks is None:
+            labels = await self._read_file(self._path(job, "job.json")) if _NAME.fullmatch(job.name) else None
+            if labels is None:
                 return {}
-            self._replicas[job.name] = _read_marks(marks).replicas
+            self._replicas[job.name] = _read_labels(labels).replicas
         return {name: self._path(job, f"log-{rank}") for rank, name in enumerate(self._replicas[job.name])}
 
     async def logs(
@@ -199,7 +199,7 @@ class SlurmBackend(Backend):
 
     async def cancel(self, job: JobRef, *, remove: bool = False) -> None:
         if _JOB_ID.fullmatch(job.name):
-            await self.call("cancel_by_id", job_id=job.name)
+            await self.call("cancel_by_id", job_id=job.name, seen=self._others.get(job.name))
         elif _NAME.fullmatch(job.name):
             await self.call("cancel", workspace=self.workspace, name=job.name, remove=remove)
 
@@ -275,14 +275,14 @@ class SlurmBackend(Backend):
                     await asyncio.to_thread(file.write, chunk)
 
     async def list_all_jobs(self) -> list[OwnedJob | UnreadableJob]:
-        seen, listed = await self._look(None), list[OwnedJob | UnreadableJob]()
+        seen, listed = await self._find_jobs(None), list[OwnedJob | UnreadableJob]()
         for name, found in seen["jobs"].items():
-            if found.get("is_anothers") or found.get("marks", "") is None:
+            if found.get("is_anothers") or found.get("labels", "") is None:
                 continue
             job = JobRef(self.target.name, name, token=name)
             try:
                 state = self._own_status(name, found, seen["now"]) or JobStatus(State.PENDING)
-                listed.append(OwnedJob(job, _read_marks(found["marks"]).owner, self.redactor.statuses({0: state})[0]))
+                listed.append(OwnedJob(job, _read_labels(found["labels"]).owner, self.redactor.statuses({0: state})[0]))
             except Unreadable as error:
                 listed.append(UnreadableJob(job, error))
         return listed
@@ -313,5 +313,5 @@ class SlurmBackend(Backend):
         return max((partition.gpus for partition in partitions), default=None)
 
 
-def _read_marks(text: str | bytes) -> request.Marks:
-    return read_label(request.Marks, text, "job's job.json")
+def _read_labels(text: str | bytes) -> request.Labels:
+    return read_label(request.Labels, text, "job's job.json")

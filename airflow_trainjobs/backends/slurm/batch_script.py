@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import textwrap
+from collections.abc import Collection
 from typing import Any
 
 from airflow_trainjobs.api import BadConfig
@@ -60,6 +61,14 @@ def options_in(script: str) -> dict[str, str]:
                 options[name] = word[2:]
             elif name and not options[name]:
                 options[name] = word
-    if refused := options.keys() & NOT_ONE_JOB.keys():
-        raise BadConfig(f"The script's #SBATCH lines cannot use {min(refused)}. {NOT_ONE_JOB[min(refused)]}")
+    for name in options:
+        if refused := option_among(name, NOT_ONE_JOB):
+            raise BadConfig(f"The script's #SBATCH lines cannot use {refused}. {NOT_ONE_JOB[refused]}")
     return options
+
+
+def option_among(name: str, options: Collection[str]) -> str | None:
+    """The one that sbatch would take `name` for, since it accepts the start of a long option."""
+    if name in options:
+        return name
+    return next((option for option in options if name and option.startswith(name)), None)

@@ -29,7 +29,7 @@ _OURS_IN_A_COMMAND = {
 
 
 @dataclasses.dataclass
-class Marks:
+class Labels:
     """`job.json`, by which a job's owner is known."""
 
     owner: Owner
@@ -82,6 +82,7 @@ def render(spec: JobSpec, target: Target) -> tuple[dict[str, Any], list[str]]:
         if spec.output_files:
             raise BadConfig("output_files cannot be read after a batch script. Have it print a report line instead.")
         launch["keeps_output"] = bool({*written, *patch} & {"output", "error"})
+        launch["asks_for_warning"] = "signal" in written or "signal" in patch
     else:
         options |= _resources(spec, notes)
         launch |= {"replicas": spec.replicas, "config": _config(spec, target, folder, grace)}
@@ -156,8 +157,8 @@ def _read_patch(patch: Any, ours: Mapping[str, str]) -> dict[str, Any]:
             raise BadConfig(
                 f'patch["slurm"] has {key!r}. Give the long name of an option of sbatch, and a plain value.'
             )
-        if name in ours:
-            raise BadConfig(f'patch["slurm"] cannot set {name}. {ours[name]}')
+        if refused := batch_script.option_among(name, ours):
+            raise BadConfig(f'patch["slurm"] cannot set {refused}. {ours[refused]}')
         options[name] = ",".join(map(str, value)) if isinstance(value, list) else value
     return options
 

@@ -38,7 +38,7 @@ def own_status(job: Record, replicas: list[str], now: float) -> JobStatus | None
             message = f"Job {record['id']} can never start: {record['reason']}. Ask for less, or choose another place."
             return JobStatus(State.FAILED, Cause.BAD_CONFIG, message, has_live_resources=True)
         return _live(record, replicas)
-    if job["marks"] is None:
+    if job["labels"] is None:
         return MISSING  # it was removed
     ending = job["ending"] or {}
     if record["state"] == "COMPLETED" and not ending and now < (record["ended_at"] or 0) + LATE_FILES_SECONDS:

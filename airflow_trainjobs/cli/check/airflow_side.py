@@ -10,7 +10,7 @@ from typing import Any
 from airflow_trainjobs.cli.check import storage
 from airflow_trainjobs.cli.check.result import Level, SetupResult
 from airflow_trainjobs.compat.database import check_readable
-from airflow_trainjobs.compat.deployment import Deployment, Janitor, load_deployment, remote_executors
+from airflow_trainjobs.compat.deployment import AirflowSetup, Janitor, load_deployment, remote_executors
 from airflow_trainjobs.compat.time_limit import within
 from airflow_trainjobs.core.arguments import parse_targets
 from airflow_trainjobs.core.errors import BadConfig, TrainJobError, Unavailable
@@ -48,7 +48,7 @@ def check_airflow(target: str) -> list[SetupResult]:
     return results
 
 
-def check_triggerer(deployment: Deployment) -> SetupResult:
+def check_triggerer(deployment: AirflowSetup) -> SetupResult:
     if deployment.triggerers:
         return SetupResult("triggerer", Level.OK, f"Alive on {_some(deployment.triggerers)}.")
     if deployment.schedulers:
@@ -58,7 +58,7 @@ def check_triggerer(deployment: Deployment) -> SetupResult:
     return SetupResult("triggerer", Level.WARNING, message)
 
 
-def check_janitor(deployment: Deployment, target: str) -> SetupResult:
+def check_janitor(deployment: AirflowSetup, target: str) -> SetupResult:
     for janitor in deployment.janitors:
         if not _why_idle(janitor, target):
             what = target if _targets(janitor.targets) else "the targets that its templates give"
@@ -82,7 +82,7 @@ def _why_idle(janitor: Janitor, target: str) -> str:
     return f"For DAG {janitor.dag_id}, {', and '.join(fixes)}." if fixes else ""
 
 
-def check_pools(deployment: Deployment) -> list[SetupResult]:
+def check_pools(deployment: AirflowSetup) -> list[SetupResult]:
     """The default pool is passed over, since nobody chose it to limit jobs."""
     results = []
     for pool in sorted({task.pool for task in deployment.tasks} - {DEFAULT_POOL}):
@@ -98,7 +98,7 @@ def check_pools(deployment: Deployment) -> list[SetupResult]:
     return results or [SetupResult("pools", Level.OK, "No job's task names a pool that ignores deferred tasks.")]
 
 
-def check_gpus(deployment: Deployment, target: str) -> list[SetupResult]:
+def check_gpus(deployment: AirflowSetup, target: str) -> list[SetupResult]:
     async def ask() -> float | None:
         async with open_backend(target) as backend:
             return await backend.most_gpus()
@@ -121,7 +121,7 @@ def check_gpus(deployment: Deployment, target: str) -> list[SetupResult]:
     return [SetupResult("GPUs", Level.WARNING, message)]
 
 
-def _check_storage(name: str, deployment: Deployment | None) -> list[SetupResult]:
+def _check_storage(name: str, deployment: AirflowSetup | None) -> list[SetupResult]:
     spread = _why_spread(deployment)
     tasks = deployment.tasks if deployment else []
     results = [storage.check_records(spread, has_database=deployment is not None)]
@@ -141,7 +141,7 @@ def _check_storage(name: str, deployment: Deployment | None) -> list[SetupResult
     return results
 
 
-def _why_spread(deployment: Deployment | None) -> str:
+def _why_spread(deployment: AirflowSetup | None) -> str:
     """The evidence that Airflow runs on several machines. Empty if there is none."""
     if executors := remote_executors():
         return f"Airflow uses {executors[0]}"

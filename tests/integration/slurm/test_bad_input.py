@@ -8,7 +8,7 @@ import pytest
 from airflow_trainjobs import TrainJobHook
 from airflow_trainjobs.api import BadConfig
 from airflow_trainjobs.cli.check.airflow_side import check_gpus
-from airflow_trainjobs.compat.deployment import Deployment, JobTask
+from airflow_trainjobs.compat.deployment import AirflowSetup, JobTask
 from airflow_trainjobs.testing.driver import ended, submit
 
 
@@ -47,7 +47,7 @@ async def test_more_gpus_than_a_node_has(cluster):
         await submit(backend, cluster.spec(backend, gpus=3))
 
     tasks = [JobTask(f"dag.wants_{gpus}", "", backend.target.name, False, gpus) for gpus in (2, "3", "{{ n }}")]
-    (finding,) = await asyncio.to_thread(check_gpus, Deployment([], [], {}, tasks, []), backend.target.name)
+    (finding,) = await asyncio.to_thread(check_gpus, AirflowSetup([], [], {}, tasks, []), backend.target.name)
     assert "at most 2, too few for dag.wants_3." in finding.message
 
 

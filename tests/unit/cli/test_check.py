@@ -11,10 +11,10 @@ import pytest
 
 from airflow_trainjobs.cli import main
 from airflow_trainjobs.cli.check import airflow_side, storage
-from airflow_trainjobs.compat.deployment import Deployment, Janitor, JobTask
+from airflow_trainjobs.compat.deployment import AirflowSetup, Janitor, JobTask
 
 JANITOR = Janitor("janitor", is_paused=False, is_scheduled=True, targets=["local", "ray"], dry_run_only=False)
-HEALTHY = Deployment(["one"], ["one"], {"default_pool": False}, [], [JANITOR])
+HEALTHY = AirflowSetup(["one"], ["one"], {"default_pool": False}, [], [JANITOR])
 
 
 @pytest.fixture

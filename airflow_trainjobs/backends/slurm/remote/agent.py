@@ -100,7 +100,7 @@ def _is_in_doubt(folder: JobFolder, listed_at: float) -> bool:
     return bool(requested) and listed_at < requested["until"] + CLOCK_SLACK
 
 
-def look(workspace: str, names: list[str] | None, ids: list[str]) -> dict[str, Any]:
+def find_jobs(workspace: str, names: list[str] | None, ids: list[str]) -> dict[str, Any]:
     """What is known of our jobs with those names, or of all of them, and of anyone's jobs with those ids."""
     rows, listed_at = _queue.rows(of_everyone=bool(ids))
     own, jobs = _own(rows), {}
@@ -108,7 +108,7 @@ def look(workspace: str, names: list[str] | None, ids: list[str]) -> dict[str, A
         names = sorted(JobFolder(workspace, "").names())
     for name in names:
         try:
-            jobs[name] = _look_at(JobFolder(workspace, name), own.get(name, []), listed_at)
+            jobs[name] = _read_job(JobFolder(workspace, name), own.get(name, []), listed_at)
         except OSError as error:
             jobs[name] = {"problem": str(error), "is_anothers": isinstance(error, PermissionError)}
     forgotten = {name: job for name, job in jobs.items() if job.get("id") and not (job["record"] or job["is_new"])}
@@ -138,7 +138,7 @@ def _is_ended_task(row: dict[str, Any], job_id: str) -> bool:
     return row["state"] in ENDED and row["array_id"].startswith(f"{job_id}_")
 
 
-def _look_at(folder: JobFolder, rows: list[dict[str, Any]], listed_at: float) -> dict[str, Any]:
+def _read_job(folder: JobFolder, rows: list[dict[str, Any]], listed_at: float) -> dict[str, Any]:
     present, job_id = folder.names(), _find_id(folder, rows)
     # A second job of this name, from a request that arrived very late, ends by itself without running anything.
     live = [row for row in rows if row["state"] not in ENDED]
@@ -148,7 +148,7 @@ def _look_at(folder: JobFolder, rows: list[dict[str, Any]], listed_at: float) ->
         record = (mine if "claim" in present and mine else live or mine)[0]
         if record["state"] in ENDED and present:
             _close(folder, record)
-    job = {"id": job_id, "marks": folder.read_text("job.json"), "record": record}
+    job = {"id": job_id, "labels": folder.read_text("job.json"), "record": record}
     job["is_new"] = record is None and _is_in_doubt(folder, listed_at)
     if record is None or record["state"] in (*ENDED, FORGOTTEN):
         job["ending"] = folder.read_json("ending.json")
@@ -169,7 +169,7 @@ def cancel(workspace: str, name: str, remove: bool) -> None:
     if "slurm.json" not in folder.names():
         _stop(folder)
     if remove and "job.json" in folder.names():
-        job = look(workspace, [name], [])["jobs"][name]
+        job = find_jobs(workspace, [name], [])["jobs"][name]
         if "problem" in job:  # so it may still live
             raise NoAnswer(job["problem"])
         if "slurm.json" in folder.names() or not (job["id"] or job["is_new"]):
@@ -201,7 +201,12 @@ def _send(words: list[str]) -> None:
         raise NoAnswer(errors)
 
 
-def cancel_by_id(job_id: str) -> None:
+def cancel_by_id(job_id: str, seen: dict[str, Any] | None) -> None:
+    """`seen` is an earlier record of the job, since Slurm may have given its id to another."""
+    if seen:
+        rows, _ = _queue.rows(of_everyone=True)
+        if not any(_has_id(row, job_id) and (row["uid"], row["name"]) == (seen["uid"], seen["name"]) for row in rows):
+            return
     _send(["scancel", job_id])
 
 
@@ -248,7 +253,7 @@ REQUESTS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         submit,
-        look,
+        find_jobs,
         cancel,
         cancel_by_id,
         request_stacks,

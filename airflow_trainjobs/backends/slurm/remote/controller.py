@@ -12,6 +12,8 @@ from typing import Any
 QUEUE_SECONDS = 5  # the least time between two calls of squeue
 COMMAND_SECONDS = 120
 _EVERYONE_SECONDS = 60
+# In a profile, these would hide jobs that live, or make sbatch start something other than one job here.
+_MISLEADING = re.compile("S(QUEUE|CANCEL|ACCT|INFO)_|SBATCH_(ARRAY_INX|CLUSTERS|WAIT)$")
 _BETWEEN = "\x1f"
 # Ours -> squeue's, sacct's. The name comes last, since it may hold anything.
 _FIELDS = {
@@ -45,8 +47,7 @@ class NoAnswer(Exception):
 
 def run(words: list[str]) -> tuple[int, str, str]:
     """The exit code, the output and the errors. There is no shell, so every word stays a word."""
-    # A profile's SQUEUE_PARTITION, say, would hide jobs that live.
-    env = {name: value for name, value in os.environ.items() if not re.match("S(QUEUE|CANCEL|ACCT|INFO)_", name)}
+    env = {name: value for name, value in os.environ.items() if not _MISLEADING.match(name)}
     if words[0] != "sbatch":  # which hands its environment on to the job
         env["SLURM_TIME_FORMAT"] = "%s"
     try:

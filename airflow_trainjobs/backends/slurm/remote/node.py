@@ -141,6 +141,8 @@ def _run_script(launch: dict[str, Any], ending: dict[str, Any]) -> None:
     def forward(number: int, _frame: object) -> None:
         if number == signal.SIGTERM:
             ending["stopped"] = "told"
+        elif launch["asks_for_warning"]:  # it may now save and exit 0, with its work half done
+            ending["stopped"] = ending["stopped"] or "warned"
         process.send_signal(number)
 
     for number in _FORWARDED:

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,10 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from airflow_trainjobs.api import JobRef, JobSpec, Owner, Payload
+from airflow_trainjobs.api import BadConfig, JobRef, JobSpec, Owner, Payload
 from airflow_trainjobs.backends.slurm.backend import SlurmBackend
 from airflow_trainjobs.backends.slurm.remote import agent, controller, node
 from airflow_trainjobs.backends.slurm.remote.folder import JobFolder
+from tests.harness.processes import wait_until
 from tests.unit.backends.slurm.support import make_target
 
 ARRAY = JobRef("hpc", "7")
@@ -30,11 +32,11 @@ def backend(tmp_path, monkeypatch):
     return found
 
 
-def slurm_holds(monkeypatch, queued, accounted=(), folder="/home"):
+def slurm_holds(monkeypatch, queued, accounted=(), folder="/home", name="theirs"):
     """The states of array 7's tasks, by their numbers."""
 
     def rows(states):
-        same = {"uid": "1", "user": "me", "name": "theirs", "nodes": "n1", "folder": str(folder), "reason": "None"}
+        same = {"uid": "1", "user": "me", "name": name, "nodes": "n1", "folder": str(folder), "reason": "None"}
         same |= {"started_at": 1, "ended_at": 2, "exit_code": 0, "signal": 0}
         return [
             {"id": str(8 + task), "array_id": f"7_{task}", "state": state, **same}
@@ -99,13 +101,13 @@ def test_requests_for_one_job_that_arrive_together_all_get_the_one_id(tmp_path, 
 
 
 def test_a_folder_that_cannot_be_read_just_now_is_not_removed(tmp_path, monkeypatch):
-    def look_at(*_):
+    def read_job(*_):
         raise OSError(errno.ESTALE, "Stale file handle")
 
     monkeypatch.setattr(controller, "run", lambda _: (0, "7", ""))
     agent.submit(str(tmp_path), "job-abc", [], {"job.json": ""})
     slurm_holds(monkeypatch, {})
-    monkeypatch.setattr(agent, "_look_at", look_at)
+    monkeypatch.setattr(agent, "_read_job", read_job)
     with pytest.raises(controller.NoAnswer, match="Stale"):
         agent.cancel(str(tmp_path), "job-abc", remove=True)
     assert (tmp_path / "jobs" / "job-abc" / "id").exists()
@@ -139,3 +141,44 @@ def test_a_script_whose_interpreter_is_absent_fails_with_the_fix(tmp_path):
     done = subprocess.run([sys.executable, tmp_path / "node.py", "batch"], env={"SLURM_JOB_ID": "7"})
     assert (done.returncode, json.loads((tmp_path / "ending.json").read_text())["blamed"]) == (127, "0")
     assert "Correct its #! line" in (tmp_path / "log-0").read_text()
+
+
+@pytest.mark.parametrize(("asks_for_warning", "stopped"), [(True, "warned"), (False, None)])
+def test_a_script_that_exits_0_on_its_own_warning_has_not_finished(tmp_path, asks_for_warning, stopped):
+    shutil.copy(node.__file__, tmp_path)
+    (tmp_path / "script").write_text("#!/bin/sh\ntrap 'exit 0' USR1; echo up; while :; do /bin/sleep 0.1; done\n")
+    launch = {"is_script": True, "start_by": None, "deadline": None, "keeps_output": False}
+    (tmp_path / "launch.json").write_text(json.dumps({**launch, "asks_for_warning": asks_for_warning}))
+    log, env = tmp_path / "log-0", {"SLURM_JOB_ID": "7", "PATH": str(tmp_path)}
+    with subprocess.Popen([sys.executable, tmp_path / "node.py", "batch"], env=env) as batch:
+        wait_until(lambda: log.exists() and log.read_text(), "the script to start")
+        batch.send_signal(signal.SIGUSR1)
+    assert json.loads((tmp_path / "ending.json").read_text())["stopped"] == stopped
+
+
+@pytest.mark.parametrize(("name", "sent"), [("theirs", [["scancel", "7"]]), ("a stranger's", [])])
+async def test_an_id_that_has_gone_to_another_job_is_not_cancelled(backend, monkeypatch, name, sent):
+    commands = []
+    monkeypatch.setattr(agent, "_send", commands.append)
+    slurm_holds(monkeypatch, {0: "RUNNING"})
+    await backend.observe([ARRAY])
+    slurm_holds(monkeypatch, {0: "RUNNING"}, name=name)
+    await backend.cancel(ARRAY)
+    assert commands == sent
+
+
+def test_a_profile_cannot_turn_a_job_into_an_array(monkeypatch):
+    for name in ("SBATCH_ARRAY_INX", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "1")
+    variables = controller.ask(["env"])
+    assert "SBATCH_ACCOUNT=1" in variables and "SBATCH_ARRAY_INX" not in variables
+
+
+@pytest.mark.parametrize(
+    ("line", "patch", "refused"),
+    [("#SBATCH --arr=0-3", {}, "array"), ("#SBATCH --cluster=b", {}, "clusters"), ("", {"job": "x"}, "job-name")],
+)
+def test_a_shortened_option_is_refused_as_the_whole_one_is(backend, line, patch, refused):
+    spec = JobSpec("job-abc", Owner("", "", "", ""), manifest=f"#!/bin/sh\n{line}\ntrue", patch={"slurm": patch})
+    with pytest.raises(BadConfig, match=f"cannot (use|set) {refused}"):
+        backend.render(spec)

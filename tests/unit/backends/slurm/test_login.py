@@ -21,7 +21,7 @@ def ssh_login(**extra):
 async def call_once(login):
     joined = session.Session.join(login)
     try:
-        await joined.call("look")
+        await joined.call("find_jobs")
     finally:
         await joined.leave()
 

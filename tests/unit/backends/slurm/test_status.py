@@ -12,7 +12,7 @@ def status(state, ending=None, now=1000, **more):
     record = {"id": "7", "state": state, "reason": "None", "nodes": "n1", "started_at": 1, "ended_at": 2}
     record |= {name: more.pop(name) for name in ("reason", "preempted_at") if name in more}
     ending = None if ending is None else {"stopped": None, "blamed": None, "replicas": {}, **ending}
-    job = {"id": "7", "marks": "{}", "record": record, "ending": ending, "output": "", "has_run": True}
+    job = {"id": "7", "labels": "{}", "record": record, "ending": ending, "output": "", "has_run": True}
     return own_status({"was_cancelled": False, "is_new": False, **job, **more}, ["worker:0"], now)
 
 
