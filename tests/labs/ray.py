@@ -124,6 +124,7 @@ class RayLab(Lab):
                 f"--runtime-env-agent-port={free_port()}",
                 f"--ray-client-server-port={free_port()}",
                 "--no-monitor",
+                "--include-log-monitor=false",  # the worker's reads the same folder
                 "--min-worker-port=0",
                 "--max-worker-port=0",
                 f"--object-store-memory={80 * 2**20}",

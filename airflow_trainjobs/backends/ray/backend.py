@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import glob
 import json
 import shlex
@@ -16,7 +17,7 @@ from airflow_trainjobs.backends.ray.client import JobDetails, RayClient
 from airflow_trainjobs.backends.ray.connection import read_connection
 from airflow_trainjobs.backends.ray.logs import LogFile, read_numbered, read_plain
 from airflow_trainjobs.backends.ray.request import ABOUT, package_uri, render_request, with_secrets
-from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unreadable
+from airflow_trainjobs.core.errors import BadConfig, Cause, TrainJobError, Unavailable, Unreadable
 from airflow_trainjobs.core.logs import LogPage
 from airflow_trainjobs.core.money import Footprint
 from airflow_trainjobs.core.redaction import MASK
@@ -30,6 +31,9 @@ from airflow_trainjobs.engine.target import Target
 FEW_JOBS = 3  # up to this many are asked for by name, since a listing holds the cluster's whole history
 _LONGEST_PAUSE = 30
 _ACTOR_SECONDS = 15  # between looks for a waiting job's actors
+# For a few seconds after a job ends, Ray's monitor takes its deletion for a crash, and writes a failed record of it.
+_MONITOR_SECONDS = 5
+_RECENT_SECONDS = 30  # allows for the head's clock
 _WITHDRAW = (
     "import ray, sys; ray.init(logging_level='ERROR'); "
     "ray.kill(ray.get_actor('_ray_internal_job_actor_' + sys.argv[1], namespace='SUPERVISOR_ACTOR_RAY_NAMESPACE'))"
@@ -67,6 +71,7 @@ class RayBackend(Backend):
         self._runtime_uri = package_uri(code.digest(self._runtime))
         self._seen: dict[str, _Seen] = {}
         self._actors_due: dict[str, float] = {}
+        self._may_come_back: dict[str, float] = {}  # deleted jobs, and until when
         self._pause: float = self.poll_seconds
 
     def render(self, spec: JobSpec) -> Plan:
@@ -143,6 +148,8 @@ class RayBackend(Backend):
             await self._delete_if_over(_withdrawal_job_name(job.name))
             await self._delete_if_over(_stacks_job_name(job.name))
             await self.client.call_job("DELETE", job.name)
+            if time.time() - (record.get("end_time") or 0) / 1000 < _RECENT_SECONDS:
+                self._may_come_back[job.name] = time.monotonic() + _MONITOR_SECONDS
 
     async def request_stacks(self, job: JobRef) -> None:
         """Ray's Jobs API cannot reach into a job, so a tiny second job does."""
@@ -224,7 +231,20 @@ class RayBackend(Backend):
         return results
 
     async def close(self) -> None:
-        await self.client.close()
+        try:
+            with contextlib.suppress(TrainJobError, Unavailable):
+                await self._delete_what_came_back()
+        finally:
+            await self.client.close()
+
+    async def _delete_what_came_back(self) -> None:
+        """Such a record has no owner, so the reaper would never take it."""
+        deleted, self._may_come_back = self._may_come_back, {}
+        for name, until in deleted.items():
+            await asyncio.sleep(until - time.monotonic())
+            record = await self.client.call_job("GET", name)
+            if record and status.was_deleted(record):
+                await self.client.call_job("DELETE", name)
 
     def _handle(self, name: str) -> JobRef:
         return JobRef(self.target.name, name, token=name)
@@ -244,7 +264,7 @@ class RayBackend(Backend):
         for index, (name, record) in enumerate(records.items()):
             seen = self._seen.get(name)
             try:
-                if record is None:
+                if record is None or status.was_deleted(record):
                     statuses[name] = status.MISSING
                 elif (seen and seen.state is State.RUNNING) or not status.awaits_placement(record):
                     statuses[name] = status.read_status(record, was_queued=bool(seen and seen.was_queued))

@@ -83,6 +83,11 @@ def is_driven(record: JobDetails) -> bool:
     return about(record).driven
 
 
+def was_deleted(record: JobDetails) -> bool:
+    """Whether this is what Ray's monitor wrote in place of a record that had gone."""
+    return record.get("entrypoint") == "Entrypoint not found."
+
+
 def _filed_start(record: JobDetails) -> float | None:
     try:
         return float((record.get("metadata") or {})[STARTED])

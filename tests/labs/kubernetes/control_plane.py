@@ -1,6 +1,7 @@
 """A real etcd, API server, controller manager and scheduler, as four processes on loopback."""
 
 import json
+import os
 import secrets
 import socket
 import ssl
@@ -86,9 +87,10 @@ class ControlPlane:
         }
 
     def spawn(self, name, command, cwd=None):
+        env = {**os.environ, "GOGC": "400"}  # the labs are short of CPU, and not of memory
         with (self.folder / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
-                command, cwd=cwd or self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=cwd or self.folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
     def _start(self, program, **flags):
