@@ -36,8 +36,8 @@ function Toolbar({ dagId, page, view, change }) {
   const [isChoosing, setChoosing] = useState(false);
   const [problem, setProblem] = useState();
   useEffect(() => setText(view.filter), [view.filter]);
+  useEffect(() => setProblem(undefined), [text]);
   useEffect(() => {
-    setProblem(undefined);
     const timer = text === view.filter ? undefined : setTimeout(() => change({ filter: text }), TYPING_MS);
     return () => clearTimeout(timer);
   }, [text, view.filter]);
