@@ -15,7 +15,7 @@ OLDEST_RAY := .tools/oldest-ray
 SUITES := test-airflow test-browser test-kubernetes test-ray test-sagemaker test-slow test-slurm test-upgrade
 
 .PHONY: demo docs bench lint constraints tools debian-packages bytecode test test-fast test-labs test-all $(SUITES)
-.PHONY: test-pages test-oldest-ray quicker-start
+.PHONY: test-pages test-oldest-ray quicker-start programs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/trainjobs demo $(ARGS)
@@ -57,16 +57,20 @@ test-labs: tools bytecode
 test-all: tools bytecode
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
-# These come last, since two micromambas or two apts would wait on one lock.
-tools: $(VENV)/.has-test debian-packages $(KUBERNETES) $(SAGEMAKER) $(MLFLOW)
-	@$(MAKE) --silent $(COMPOSE) $(PAGES)/bin/biome $(SLURM)
+tools: $(VENV)/.has-test programs $(SAGEMAKER) $(MLFLOW)
+
+# Those that need no Python. One at a time, since two micromambas or two apts would wait on one lock.
+programs:
+	@$(MAKE) --silent --jobs 1 debian-packages $(COMPOSE) $(PAGES)/bin/biome $(SLURM) .tools/kubernetes/installed
 
 # With PYTHONDONTWRITEBYTECODE set, each of the tests' many processes would compile the source again.
 bytecode: | $(VENV)/.has-torch
 	$(BIN)/python -m compileall -q airflow_trainjobs tests benchmarks
 
 # For CI, as that file explains. Benchmarks need an environment without it.
+# Python 3.11's own pip takes seconds to read what is installed, in each job that has requirements.
 quicker-start: $(VENV)/.has-torch
+	$(BIN)/python -m pip install --quiet pip==25.3
 	cd $(VENV)/lib/python*/site-packages && cp $(CURDIR)/tests/harness/quicker_start.py . \
 		&& echo "import quicker_start" > quicker_start.pth
 

@@ -30,6 +30,9 @@ def _isolate():
         BOTO_CONFIG=str(home / "no-boto-config"),
         KUBECONFIG=str(home / "no-kubeconfig"),
         RAY_USAGE_STATS_ENABLED="0",
+        # Threads that spin while they wait would take the CPU from the other lanes.
+        OMP_WAIT_POLICY="PASSIVE",
+        OPENBLAS_NUM_THREADS="1",
         # So that a job's `python` is this one, whether or not the environment is activated.
         PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
     )

@@ -32,13 +32,14 @@ def free_port() -> int:
     raise RuntimeError("No port is free.")
 
 
-def wait_until(check, what, timeout=PATIENCE, pause=0.25):
+def wait_until(check, what, timeout=PATIENCE, pause=None):
     """The first true value that `check` returns. `what` is text, or a function giving it, for the failure."""
-    give_up = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := check()):
-        if time.monotonic() > give_up:
+        waited = time.monotonic() - began
+        if waited > timeout:
             raise AssertionError(f"Waited {timeout} s in vain for {what() if callable(what) else what}")
-        time.sleep(pause)
+        time.sleep(pause or (0.25 if waited < 5 else 0.6))  # many tests wait at once, and asking is not free
     return value
 
 

@@ -45,7 +45,13 @@ def environment(home: Path, database_url: str, port: int) -> dict[str, str]:
             "min_serialized_dag_update_interval": 0,
         },
         "database": {"sql_alchemy_conn": database_url.replace("postgresql:", "postgresql+psycopg2:")},
-        "api": {"host": "127.0.0.1", "port": port, "base_url": url, "secret_key": secrets.token_hex(16)},
+        "api": {
+            "host": "127.0.0.1",
+            "port": port,
+            "base_url": url,
+            "secret_key": secrets.token_hex(16),
+            "auto_refresh_interval": 10,  # of Airflow's own pages, and not of ours
+        },
         "api_auth": {"jwt_secret": secrets.token_hex(32)},
         "scheduler": {"max_tis_per_query": 6, "max_dagruns_per_loop_to_schedule": 100},
         "dag_processor": {

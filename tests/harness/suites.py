@@ -44,11 +44,11 @@ FOLDERS = {
 # A service takes CPU even while idle. So a lane runs its tests in this order, by their suite and whether they use
 # Airflow, and ends each service after the last test that needs it.
 LANES = {
-    "first": [("kubernetes", False), ("kubernetes", True), ("airflow", True), ("slurm", True)],
-    "second": [("ray", False), ("ray", True), ("browser", True), ("sagemaker", True)],
+    "first": [("kubernetes", False), ("kubernetes", True), ("airflow", True)],
+    "second": [("ray", False), ("ray", True), ("browser", True)],
     "third": [
-        *[("quick", False), ("slow", False), ("browser", False)],
-        *[("upgrade", False), ("slurm", False), ("sagemaker", False)],
+        *[("upgrade", False), ("sagemaker", False), ("quick", False), ("slow", False), ("browser", False)],
+        *[("slurm", False), ("slurm", True), ("sagemaker", True)],
     ],
 }
 SERVICES = ("airflow", "mlflow", "kubernetes_lab", "ray_lab", "sagemaker_lab", "slurm_lab")

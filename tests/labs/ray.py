@@ -30,6 +30,8 @@ PROGRAMS = Path(OTHER_ENVIRONMENT, "bin").absolute() if OTHER_ENVIRONMENT else P
 HEAD_COMMAND = ["ray", "start", "--head", "--block", "--num-cpus=0", "--num-gpus=0", "--disable-usage-stats"]
 NODE_SETTINGS = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET = {
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_num_workers_soft_limit": "0",

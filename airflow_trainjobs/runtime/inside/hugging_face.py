@@ -119,7 +119,7 @@ def _hook_reports(trainer_class: Any) -> None:
             return on_log(*args, **kwargs)
 
     trainer_class.__init__ = construct_with_callback
-    CallbackHandler.on_log = log_once  # type: ignore[method-assign]
+    CallbackHandler.on_log = log_once
 
 
 @guarded

@@ -11,6 +11,12 @@ from tests.harness.chromium import chromium
 from tests.harness.processes import PATIENCE
 
 PATIENCE_MS = 1000 * min(60, PATIENCE // 4)
+# With no GPU, a spinner that turns while a task runs is drawn by the CPU.
+_STILL = """
+const sheet = new CSSStyleSheet();
+sheet.replaceSync("*, ::before, ::after { animation-iteration-count: 1 !important }");
+document.adoptedStyleSheets.push(sheet);
+"""
 LAPTOP = {"width": 1366, "height": 768}
 
 
@@ -23,6 +29,7 @@ def signed_in(airflow, user="admin"):
         context = browser.new_context(base_url=airflow.url, viewport=LAPTOP, timezone_id="America/Los_Angeles")
         context.set_default_timeout(PATIENCE_MS)
         context.add_cookies([{"name": "_token", "value": airflow.token(user), "url": airflow.url, "httpOnly": True}])
+        context.add_init_script(_STILL)
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(error))
         ours = (airflow.url, "data:", "blob:")

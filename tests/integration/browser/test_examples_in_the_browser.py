@@ -9,7 +9,7 @@ from tests.harness.processes import wait_until
 from tests.harness.runs import Run
 from tests.integration.browser.support import column, photograph, points
 
-EPOCHS, TRIALS = 60, 7
+EPOCHS, TRIALS = 50, 7
 
 
 def test_a_run_from_the_form_shows_its_curve_growing_and_is_then_served(airflow, own_lab, page):

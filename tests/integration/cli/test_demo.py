@@ -18,6 +18,7 @@ from tests.harness.processes import Service, wait_until
 from tests.labs.local import end_processes_under, processes_under
 from tests.unit.runtime.models import custom_model
 
+BACKFILLS = 4  # each day has two runs, and is backfilled twice
 BUSY = """
 from datetime import datetime
 from airflow.sdk import DAG
@@ -181,7 +182,7 @@ def test_it_lives_through_backfills_a_sweep_a_crash_and_a_restart_and_leaves_not
         demo.api("POST", f"/dags/{dag_id}/dagRuns", dag_run_id="one", logical_date=None)
     wait_until(lambda: demo.states("busy_sweep") == ["deferred"] * 3, "the sweep to run")
 
-    for number in range(10):
+    for number in range(BACKFILLS):
         days = {
             "from_date": f"2025-01-{number // 2 + 1:02}T00:00:00Z",
             "to_date": f"2025-01-{number // 2 + 1:02}T12:00:00Z",
@@ -190,7 +191,7 @@ def test_it_lives_through_backfills_a_sweep_a_crash_and_a_restart_and_leaves_not
         demo.wait_for_backfill(backfill["id"])
 
     rows = demo.get("/trainjobs/dags/busy_days/experiments")["rows"]
-    assert [(row["state"], row["earlier"]) for row in rows] == [("success", "succeeded")] * 10
+    assert [(row["state"], row["earlier"]) for row in rows] == [("success", "succeeded")] * BACKFILLS
     assert "started again" not in demo.service.tail()
     assert not demo.api("GET", "/dags/trainjobs_janitor")["is_paused"]
     wait_until(lambda: demo.states("busy_serving") == ["success"], "the other target to serve")

@@ -20,6 +20,8 @@ from tests.labs.sagemaker import account
 GROUP = "/aws/sagemaker/TrainingJobs"
 GRACE_SECONDS = 1  # SageMaker allows 120. A job can ask for more, with the variable LAB_GRACE_SECONDS.
 TRAIN = "from sagemaker_training.cli.train import main; main()"
+# The toolkit spends seconds importing TensorFlow wherever it finds it, and only TensorFlow's own image has it.
+WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; "
 
 
 class Machines:
@@ -134,7 +136,8 @@ class Machines:
         is_distributed = len(self.hosts) > 1 or "sagemaker_torch_distributed_enabled" in hyperparameters
         if "pytorch" in algorithm["TrainingImage"] and is_distributed:
             env["SAGEMAKER_TRAINING_MODULE"] = "sagemaker_pytorch_container.training:main"
-        command = algorithm.get("ContainerEntrypoint", [sys.executable, "-c", TRAIN])
+        toolkit = TRAIN if "tensorflow" in algorithm["TrainingImage"] else WITHOUT_TENSORFLOW + TRAIN
+        command = algorithm.get("ContainerEntrypoint", [sys.executable, "-c", toolkit])
         command = [*command, *algorithm.get("ContainerArguments", [])]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.Popen(command, env=env, cwd=base, start_new_session=True, **pipes)
