@@ -74,6 +74,8 @@ class KubernetesServing(ServingBackend):
         elif request["action"] == "roll_back":
             held = await self._client.get(self._path("Deployment", server.name))
             self.check_owner(server, _owner(held) if held else None)
+        elif request["action"] == "finalize":
+            request = {**request, "is_polled": True}
         return await shipping.ask_repository(self, server, request, model_uri, **self._helper_fields)
 
     async def switch_version(self, server: ServerSpec, version: int) -> None:

@@ -21,6 +21,9 @@ from typing import Any
 from . import layout, ledger
 
 _ABANDONED_SECONDS = 86400
+# A polling Triton tries a broken version again and again. If the version's Python file goes while it does, Triton
+# never polls again. So the configuration stops naming the version this long before its folder goes.
+TRITON_LOAD_SECONDS = 10
 
 
 @contextlib.contextmanager
@@ -33,8 +36,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class DiskStorage:
-    def __init__(self, root: Path, model_name: str, scratch: Path) -> None:
-        self.root, self.model_name, self.scratch = root, model_name, scratch
+    def __init__(self, root: Path, model_name: str, scratch: Path, *, is_polled: bool = False) -> None:
+        self.root, self.model_name, self.scratch, self.is_polled = root, model_name, scratch, is_polled
         self.model = root / "models" / model_name
         self.ledger = root / "ledgers" / f"{model_name}.json"
 
@@ -61,14 +64,14 @@ class DiskStorage:
                 raise ledger.RepositoryError(f"{self.model} was not published by airflow-trainjobs. {fix}")
             book = self.read()
             # The ledger leads and the folders follow, so any request finishes what a crash cut short.
-            serve(self.model, book, self.scratch)
+            serve(self.model, book, self.scratch, is_polled=self.is_polled)
             yield book
 
     def save(self, book: dict[str, Any], version: int | None, staged: Path) -> None:
         replace(self.ledger, ledger.dump(book), self.scratch)
         if version is not None:
             add_version(self.model, version, staged)
-        serve(self.model, book, self.scratch)
+        serve(self.model, book, self.scratch, is_polled=self.is_polled)
         for leftover in self.scratch.parent.iterdir():
             with contextlib.suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
@@ -85,10 +88,22 @@ def add_version(model: Path, version: int, staged: Path) -> None:
         staged.rename(model / str(version))
 
 
-def serve(model: Path, book: dict[str, Any], scratch: Path) -> None:
+def _loading_in_python(model: Path) -> list[int]:
+    """The versions that a Triton may be loading with its Python backend."""
+    config = model / layout.CONFIG
+    named = layout.served_versions(config.read_text("utf-8")) if config.exists() else []
+    return [version for version in named if (model / str(version) / layout.PYTHON_ENTRY).exists()]
+
+
+def serve(model: Path, book: dict[str, Any], scratch: Path, *, is_polled: bool = False) -> None:
     """Make the model's folder say what the ledger does. What has to go is moved into `scratch`."""
     lead, before = (book["pending"], book["current"]) if book["pending"] else (book["current"], book["previous"])
+    loading = _loading_in_python(model) if is_polled else []
+    withdrawn = [version for version in loading if ledger.entry(book, version).get("state") == "withdrawn"]
     if lead is None:
+        if withdrawn:
+            replace(model / layout.CONFIG, layout.config_of_nothing(model, withdrawn[0]).encode(), scratch)
+            time.sleep(TRITON_LOAD_SECONDS)
         if model.exists():
             model.rename(scratch / "withdrawn")
         return
@@ -106,6 +121,8 @@ def serve(model: Path, book: dict[str, Any], scratch: Path) -> None:
         for file in model.glob(f"{layout.WARM_UP}/*"):
             if not (beside / file.relative_to(model)).exists():
                 file.unlink()
+    if withdrawn:
+        time.sleep(TRITON_LOAD_SECONDS)
     for number, item in book["versions"].items():
         if not ledger.has_files(item) and (model / number).exists():
             (model / number).rename(scratch / number)

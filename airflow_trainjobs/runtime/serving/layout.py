@@ -9,6 +9,7 @@ from pathlib import Path
 
 CARD = "card.json"  # labels, preprocessing and samples, for the page
 CONFIG = "config.pbtxt"
+PYTHON_ENTRY = "trainjobs_model.py"  # what Triton's Python backend loads
 # Inside a version's folder: what belongs beside it while it serves, such as its configuration and label files.
 BESIDE = "model-files"
 WARM_UP = "warmup"  # among those, Triton's folder for the samples' tensors
@@ -35,6 +36,11 @@ def config_text(model: Path, versions: list[int]) -> str:
     if warm_up.exists():
         lines.append(warm_up.read_text("utf-8"))
     return "\n".join(lines) + "\n"
+
+
+def config_of_nothing(model: Path, version: int) -> str:
+    """That version's configuration, naming only a version that never exists."""
+    return f"{own_config(model / str(version))}\n{OURS}\nversion_policy {{ specific {{ versions: [0] }} }}\n"
 
 
 def served_versions(config: str) -> list[int]:

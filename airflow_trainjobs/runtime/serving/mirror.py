@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class RepositoryMirror:
-    def __init__(self, uri: str, folder: Path) -> None:
-        self._uri, self._folder = uri, folder
+    def __init__(self, uri: str, folder: Path, *, is_polled: bool = False) -> None:
+        self._uri, self._folder, self._is_polled = uri, folder, is_polled
         self._store, self._root = store.connect(uri)
         self._followed: dict[str, str] = {}  # the key of each model's ledger
         (folder / "models").mkdir(parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ class RepositoryMirror:
                 uri = f"{self._uri}/versions/{name}/{store.folder_name(book, version)}"
                 disk.add_version(model, version, fetch(uri, scratch / f"download-{version}"))
         disk.replace(local.ledger, ledger.dump(book), scratch)
-        disk.serve(model, book, scratch)
+        disk.serve(model, book, scratch, is_polled=self._is_polled)
         for folder in model.glob("[0-9]*"):
             if folder.is_dir() and folder.name not in map(str, wanted):
                 folder.rename(scratch / f"unwanted-{folder.name}")
@@ -79,7 +79,7 @@ def in_background(uri: str) -> Path:
 
 def main(uri: str, folder: str, *flags: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a container's first process gets no default handler
-    mirror = RepositoryMirror(uri, Path(folder))
+    mirror = RepositoryMirror(uri, Path(folder), is_polled=True)
     if "--once" in flags:
         mirror.refresh()
     else:

@@ -7,7 +7,7 @@ Run it with ROOT REQUEST_JSON [MODEL]. A request has `model_name` and an `action
                                    `optional`, a model that has none gives None, and an empty folder.
     list                           replies with `models`: those of that name on every server, or with no name, all
 
-The reply's outcome can also be "refused", with a `message`.
+`is_polled` says that a Triton polls the repository. The reply's outcome can also be "refused", with a `message`.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def handle(root: Path | str, request: dict[str, Any], source: Path | None = None
         storage = ObjectStorage(str(root), request["model_name"])
     else:
         scratch = Path(root, "staging", uuid.uuid4().hex)
-        storage = DiskStorage(Path(root), request["model_name"], scratch)
+        storage = DiskStorage(Path(root), request["model_name"], scratch, is_polled=bool(request.get("is_polled")))
     try:
         return carry_out(storage, request, source, scratch / "version")
     finally:

@@ -13,12 +13,12 @@ from typing import Any
 from . import batches, formats, package, protocol, signature, triton_config
 from .errors import PredictionError, RepositoryError
 from .formats import SAMPLES
-from .layout import BESIDE, CARD, CONFIG, MAX_DEPTH, OURS, WARM_UP, WARM_UP_CONFIG, is_deeper
+from .layout import BESIDE, CARD, CONFIG, MAX_DEPTH, OURS, PYTHON_ENTRY, WARM_UP, WARM_UP_CONFIG, is_deeper
 
 CARD_BYTES = 256 * 1024
 CONFIG_BYTES = 1024 * 1024
 SAMPLES_BYTES = 16 * 2**20
-_ENTRY, _PROGRAMS = "trainjobs_model.py", "trainjobs-server.zip"  # as `triton_entry.py` has it
+_PROGRAMS = "trainjobs-server.zip"  # as `triton_entry.py` has it
 _LABEL_FILE = re.compile(r"""label_filename\s*:\s*["']([^"']+)""")
 
 
@@ -51,7 +51,7 @@ def stage(source: Path, folder: Path, request: dict[str, Any]) -> dict[str, Any]
     _check_size(folder / BESIDE / CONFIG, CONFIG_BYTES)
     facts = {**_digests(folder), "format": kind.name if kind else "triton", "inputs": inputs}
     if is_python:  # after the digests, so that a later release knows the same model
-        shutil.copyfile(Path(__file__).with_name("triton_entry.py"), folder / _ENTRY)
+        shutil.copyfile(Path(__file__).with_name("triton_entry.py"), folder / PYTHON_ENTRY)
         (folder / _PROGRAMS).write_bytes(package.archive())
     return facts
 
@@ -94,14 +94,14 @@ def _copy_python(source: Path, folder: Path, kind: formats.Format) -> None:
     for pattern in kind.files:
         for path in source.glob(pattern):
             name = path.relative_to(source)
-            is_ours = name.parts[0] in (BESIDE, _ENTRY, _PROGRAMS)  # when a published version is published again
+            is_ours = name.parts[0] in (BESIDE, PYTHON_ENTRY, _PROGRAMS)  # when a published version is published again
             if not (is_ours or name.parts[0] in (".git", ".venv") or any(map(name.match, kind.left_out))):
                 _copy(path, folder / name)
     if (source / "MLmodel").is_file() and kind.name not in ("mlflow", "custom"):
         _drop_mlflow(folder / formats.REQUIREMENTS)
     config = triton_config.for_tensors("python", protocol.JSON_TENSORS)
     # Left alone, Triton would load one copy of the model for each GPU.
-    settings = [config, f'default_model_filename: "{_ENTRY}"', "instance_group { count: 1 kind: KIND_MODEL }"]
+    settings = [config, f'default_model_filename: "{PYTHON_ENTRY}"', "instance_group { count: 1 kind: KIND_MODEL }"]
     (folder / BESIDE / CONFIG).write_text("\n".join(settings), "utf-8")
 
 

@@ -14,6 +14,7 @@ from airflow_trainjobs.backends.ray.versions import OLDEST
 from airflow_trainjobs.core.errors import BadConfig, Cause
 from airflow_trainjobs.core.spec import JobRef
 from airflow_trainjobs.core.status import State
+from airflow_trainjobs.core.usage import is_measurement
 from airflow_trainjobs.engine import code
 from airflow_trainjobs.engine.backend import Payload
 from airflow_trainjobs.engine.job_control import stop
@@ -279,7 +280,8 @@ async def test_following_a_long_log_fetches_only_its_end(backend, gateway, ray_l
 
     gateway.bytes_read = 0
     for _ in range(10):
-        assert (await backend.logs(job, ["worker:0"], cursor)).lines == []
+        page = await backend.logs(job, ["worker:0"], cursor)
+        assert [line for line in page.lines if not is_measurement(line.text)] == []
     (tmp_path / "go").touch()
     status = await ended(backend, job)
     rest, _ = await read_log(backend, job, ["worker:0"], until="the end", cursor=cursor)
