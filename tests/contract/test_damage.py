@@ -28,7 +28,7 @@ def change_marks(backend, request, change):
         marks, key = request["metadata"], "trainjobs.job"
         marks[key] = change(stored := json.loads(marks[key]), stored["owner"])
     elif backend.name == "slurm":
-        request["marks"] = change(stored := json.loads(request["marks"]), stored["owner"])
+        request["labels"] = change(stored := json.loads(request["labels"]), stored["owner"])
     elif backend.name == "sagemaker":
         tags = [tag for tag in request["Tags"] if "owner" in tag["Key"]]
         stored = json.loads(base64.b64decode("".join(tag["Value"] for tag in tags)))

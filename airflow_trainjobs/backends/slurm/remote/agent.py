@@ -123,6 +123,8 @@ def find_jobs(workspace: str, names: list[str] | None, ids: list[str]) -> dict[s
         _close(JobFolder(workspace, name), job["record"])
     for job_id in unsure:
         found = [row for row in accounted if _has_id(row, job_id)]
+        if listed := {(row["uid"], row["name"]) for row in others[job_id]}:  # an older job may have had this id
+            found = [row for row in found if (row["uid"], row["name"]) in listed]
         # Accounting lags, so it may lack the last task to end. Without it, only a failure is certain.
         if found or any(row["state"] != "COMPLETED" for row in others[job_id]):
             found += others[job_id]

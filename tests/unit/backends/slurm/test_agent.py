@@ -182,3 +182,12 @@ def test_a_shortened_option_is_refused_as_the_whole_one_is(backend, line, patch,
     spec = JobSpec("job-abc", Owner("", "", "", ""), manifest=f"#!/bin/sh\n{line}\ntrue", patch={"slurm": patch})
     with pytest.raises(BadConfig, match=f"cannot (use|set) {refused}"):
         backend.render(spec)
+
+
+async def test_an_older_job_with_the_same_id_is_not_taken_for_part_of_an_array(backend, monkeypatch):
+    slurm_holds(monkeypatch, {}, {0: "CANCELLED"}, name="older")
+    older = controller.accounted([])
+    slurm_holds(monkeypatch, {0: "COMPLETED", 1: "FAILED"})
+    for accounted in (older, []):
+        monkeypatch.setattr(controller, "accounted", lambda _, rows=accounted: rows)
+        assert (await backend.observe([ARRAY]))[ARRAY].cause == "program_error"
