@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from urllib.parse import urlencode
 
 import pytest
@@ -108,19 +109,24 @@ def test_a_million_metric_points_take_under_200_kb(airflow, run, get):
 
 
 def test_the_tabs_show_what_a_job_used_and_cost(run, page):
-    cost = f"{run.task('chatty').xcom('cost'):.2f}"
+    exact = run.task("chatty").xcom("cost")
+    cost = f"(?:{exact - 1e-5:.2f}|{exact + 1e-5:.2f})"  # Python and a browser round half a cent differently
     page.goto(f"/dags/{DAG}/plugin/experiments")
-    expect(page.get_by_test_id("totals")).to_contain_text(f"{cost} useful. That leaves out 5 with no price.")
-    assert sorted(column(page, "Cost")) == [""] * 5 + [cost]
+    expect(page.get_by_test_id("totals")).to_contain_text(
+        re.compile(f"{cost} useful. That leaves out 5 with no price.")
+    )
+    *unpriced, priced = sorted(column(page, "Cost"))
+    assert unpriced == [""] * 5 and re.fullmatch(cost, priced)
 
     page.goto("/plugin/training")
     for name, spent in (("dear", cost), ("local_lab", "no price")):
-        expect(page.get_by_role("region", name="By target").get_by_role("row", name=name)).to_contain_text(spent)
+        row = page.get_by_role("region", name="By target").get_by_role("row", name=name)
+        expect(row).to_contain_text(re.compile(spent))
     page.go_back()
 
     page.get_by_test_id("experiments").get_by_role("link", name="chatty").click()
     for text in (f"{cost} of 900.00", "Peak memory"):
-        expect(page.get_by_test_id("training-job")).to_contain_text(text)
+        expect(page.get_by_test_id("training-job")).to_contain_text(re.compile(text))
     for figure in ("gpu", "gpu_memory", "gpu_watts", "cpu", "memory"):
         expect(page.locator(f"[data-usage={figure}] .scatterlayer .trace")).to_have_count(1)
     page.locator("[data-usage=memory]").scroll_into_view_if_needed()
