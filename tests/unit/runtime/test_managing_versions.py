@@ -2,15 +2,21 @@
 
 import contextlib
 import json
+import os
+import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_trainjobs.runtime.serving import ledger, mirror, repository
+from airflow_trainjobs.runtime.serving.store import ObjectStorage
 from tests.unit.runtime.models import custom_model, with_samples
 from tests.unit.runtime.test_repository import Repository
 
@@ -42,11 +48,19 @@ def repo(tmp_path):
 
 @pytest.fixture
 def store(tmp_path):
-    """fsspec's local file system, which creates a file exclusively as a bucket does."""
+    """fsspec's local file system, changed to write an object as a bucket does: whole, and if asked, exclusively."""
+
+    def pipe_file(_, path, value, mode="overwrite"):
+        part = tmp_path / uuid.uuid4().hex
+        part.write_bytes(value)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        (os.link if mode == "create" else os.replace)(part, path)
+
     managed = Managed(tmp_path)
     managed.root = f"local://{tmp_path}/bucket/serving/inference"
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(fsspec.config.conf, "file", {"auto_mkdir": True})
+        patch.setattr(LocalFileSystem, "pipe_file", pipe_file)
         yield managed
 
 
@@ -178,7 +192,13 @@ def test_a_model_that_has_never_served_is_an_error_unless_it_is_optional(repo):
 
 
 def test_of_many_publishers_to_a_store_one_goes_ahead_and_a_mirror_follows_it(store, tmp_path):
-    with ThreadPoolExecutor(6) as pool:
+    all_have_read, save = threading.Barrier(6), ObjectStorage.save
+
+    def save_together(*arguments):
+        all_have_read.wait(60)
+        save(*arguments)
+
+    with ThreadPoolExecutor(6) as pool, mock.patch.object(ObjectStorage, "save", save_together):
         replies = list(pool.map(store.publish, range(6)))
     assert sorted(reply["outcome"] for reply in replies) == ["busy"] * 5 + ["pending"]
     copy = Managed(tmp_path / "pod")
