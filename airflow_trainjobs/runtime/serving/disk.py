@@ -21,8 +21,8 @@ from typing import Any
 from . import layout, ledger
 
 _ABANDONED_SECONDS = 86400
-# A polling Triton tries a broken version again and again. If the version's Python file goes while it does, Triton
-# never polls again. So the configuration stops naming the version this long before its folder goes.
+# A polling Triton tries a broken version again and again. It may never poll again if the version's Python file goes
+# meanwhile. So the configuration stops naming the version this long before its folder goes.
 TRITON_LOAD_SECONDS = 10
 
 
@@ -100,32 +100,34 @@ def serve(model: Path, book: dict[str, Any], scratch: Path, *, is_polled: bool =
     lead, before = (book["pending"], book["current"]) if book["pending"] else (book["current"], book["previous"])
     loading = _loading_in_python(model) if is_polled else []
     withdrawn = [version for version in loading if ledger.entry(book, version).get("state") == "withdrawn"]
-    if lead is None:
-        if withdrawn:
-            replace(model / layout.CONFIG, layout.config_of_nothing(model, withdrawn[0]).encode(), scratch)
-            time.sleep(TRITON_LOAD_SECONDS)
-        if model.exists():
-            model.rename(scratch / "withdrawn")
-        return
-    if (model / str(lead)).exists():
-        # The version before stays loaded for clients that name it. Triton gives the others the highest, and has one
-        # configuration for both.
-        stays = before and before < lead and (model / str(before)).exists()
-        stays = stays and layout.own_config(model / str(before)) == layout.own_config(model / str(lead))
-        beside = model / str(lead) / layout.BESIDE
-        for file in beside.rglob("*"):
-            if file.is_file() and file != beside / layout.CONFIG:
-                replace(model / file.relative_to(beside), file.read_bytes(), scratch)
-        config = layout.config_text(model, [before, lead] if stays else [lead])
-        replace(model / layout.CONFIG, config.encode(), scratch)
-        for file in model.glob(f"{layout.WARM_UP}/*"):
-            if not (beside / file.relative_to(model)).exists():
-                file.unlink()
+    if lead is None and withdrawn:
+        replace(model / layout.CONFIG, layout.config_of_nothing(model, withdrawn[0]).encode(), scratch)
+    elif lead is not None and (model / str(lead)).exists():
+        _configure(model, lead, before, scratch)
     if withdrawn:
         time.sleep(TRITON_LOAD_SECONDS)
+    if lead is None and model.exists():
+        model.rename(scratch / "withdrawn")
     for number, item in book["versions"].items():
         if not ledger.has_files(item) and (model / number).exists():
             (model / number).rename(scratch / number)
+
+
+def _configure(model: Path, lead: int, before: int | None, scratch: Path) -> None:
+    # The version before stays loaded for clients that name it. Triton gives the others the highest, and has one
+    # configuration for both.
+    versions = [lead]
+    if before and before < lead and (model / str(before)).exists():
+        is_alike = layout.own_config(model / str(before)) == layout.own_config(model / str(lead))
+        versions = [before, lead] if is_alike else versions
+    beside = model / str(lead) / layout.BESIDE
+    for file in beside.rglob("*"):
+        if file.is_file() and file != beside / layout.CONFIG:
+            replace(model / file.relative_to(beside), file.read_bytes(), scratch)
+    replace(model / layout.CONFIG, layout.config_text(model, versions).encode(), scratch)
+    for file in model.glob(f"{layout.WARM_UP}/*"):
+        if not (beside / file.relative_to(model)).exists():
+            file.unlink()
 
 
 def replace(path: Path, data: bytes, scratch: Path) -> None:

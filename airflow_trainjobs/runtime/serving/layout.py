@@ -27,7 +27,7 @@ def make_model(staged: Path, model: Path, version: int) -> None:
 
 def config_text(model: Path, versions: list[int]) -> str:
     """The `config.pbtxt` that serves exactly these versions of the model's folder, with their cards as parameters."""
-    lines = [own_config(model / str(versions[-1])), OURS, f"version_policy {{ specific {{ versions: {versions} }} }}"]
+    lines = [_config_naming(model / str(versions[-1]), versions)]
     for version in versions:
         if (model / str(version) / CARD).exists():
             card = json.dumps(read_card(model / str(version)))
@@ -40,7 +40,11 @@ def config_text(model: Path, versions: list[int]) -> str:
 
 def config_of_nothing(model: Path, version: int) -> str:
     """That version's configuration, naming only a version that never exists."""
-    return f"{own_config(model / str(version))}\n{OURS}\nversion_policy {{ specific {{ versions: [0] }} }}\n"
+    return _config_naming(model / str(version), [0]) + "\n"
+
+
+def _config_naming(version: Path, versions: list[int]) -> str:
+    return f"{own_config(version)}\n{OURS}\nversion_policy {{ specific {{ versions: {versions} }} }}"
 
 
 def served_versions(config: str) -> list[int]:
