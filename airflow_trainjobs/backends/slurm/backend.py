@@ -40,7 +40,7 @@ from airflow_trainjobs.api import (
 from airflow_trainjobs.backends.slurm import checks, refusals, request, status
 from airflow_trainjobs.backends.slurm.login import login_for
 from airflow_trainjobs.backends.slurm.partitions import Partition, find_partitions
-from airflow_trainjobs.backends.slurm.remote.controller import QUEUE_SECONDS
+from airflow_trainjobs.backends.slurm.remote.controller import QUEUE_SECONDS, is_same_job
 from airflow_trainjobs.backends.slurm.session import Session, remote_source
 
 PAGE_BYTES = 256 * 1024
@@ -144,8 +144,8 @@ class SlurmBackend(Backend):
 
     def _others_status(self, job_id: str, records: list[status.Record]) -> JobStatus:
         first = self._others.get(job_id)
-        if first:  # or else Slurm has given the id to another job
-            records = [one for one in records if (one["uid"], one["name"]) == (first["uid"], first["name"])]
+        if first:
+            records = [one for one in records if is_same_job(one, first)]
         if records:
             # An array's log is that of its first task, in whichever order Slurm lists them.
             lead = min(records, key=lambda one: (len(one["array_id"]), one["array_id"]))

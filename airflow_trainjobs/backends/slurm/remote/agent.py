@@ -19,10 +19,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from . import controller
-from .controller import ENDED, FORGOTTEN, NoAnswer
-from .folder import JobFolder
+from .controller import ENDED, FORGOTTEN, NoAnswer, is_same_job
+from .folder import ClusterFolder
 
 MARK = "trainjobs-agent "
 CLOCK_SLACK = 10  # seconds, between login nodes
@@ -31,16 +32,19 @@ KILL_MARGIN = 30
 _WAS_NOT_SENT = re.compile("Unable to contact slurm controller \\(connect failure")
 _MAY_HAVE_ARRIVED = re.compile("timed out|Unable to contact|Zero Bytes|Connection|Unexpected m|Message re|Message se")
 _queue = controller.Queue()
-_submit_locks: dict[str, threading.Lock] = {}
+_submit_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+_making_lock = threading.Lock()
 
 
 def submit(workspace: str, name: str, options: list[str], files: dict[str, str]) -> dict[str, Any]:
     """The job's `id`, or else sbatch's `refusal`."""
-    with _submit_locks.setdefault(name, threading.Lock()):
-        return _submit(JobFolder(workspace, name), options, files)
+    with _making_lock:
+        lock = _submit_locks.setdefault(name, threading.Lock())
+    with lock:
+        return _submit(ClusterFolder(workspace, name), options, files)
 
 
-def _submit(folder: JobFolder, options: list[str], files: dict[str, str]) -> dict[str, Any]:
+def _submit(folder: ClusterFolder, options: list[str], files: dict[str, str]) -> dict[str, Any]:
     if "requested.json" in folder.names():
         if "id" in folder.names():
             return {"id": _find_id(folder, [])}
@@ -70,7 +74,7 @@ def _submit(folder: JobFolder, options: list[str], files: dict[str, str]) -> dic
     return {"refusal": errors}
 
 
-def _keep_id(folder: JobFolder, job_id: str) -> dict[str, Any]:
+def _keep_id(folder: ClusterFolder, job_id: str) -> dict[str, Any]:
     """Accounting is asked by id, once the controller has forgotten the job."""
     folder.write("id", job_id.encode())
     folder.write_json("requested.json", {"until": time.time()})
@@ -87,14 +91,14 @@ def _own(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     return found
 
 
-def _find_id(folder: JobFolder, rows: list[dict[str, Any]]) -> str | None:
+def _find_id(folder: ClusterFolder, rows: list[dict[str, Any]]) -> str | None:
     """A job that has run says so itself, which outlasts Slurm's memory of it."""
     if "claim" in folder.names():
         return os.readlink(folder.path / "claim")  # noqa: PTH115 (Python 3.8)
     return folder.read_text("id") or (rows[0]["id"] if rows else None)
 
 
-def _is_in_doubt(folder: JobFolder, listed_at: float) -> bool:
+def _is_in_doubt(folder: ClusterFolder, listed_at: float) -> bool:
     """Whether a job could have come into being since that listing."""
     requested = folder.read_json("requested.json")
     return bool(requested) and listed_at < requested["until"] + CLOCK_SLACK
@@ -105,10 +109,10 @@ def find_jobs(workspace: str, names: list[str] | None, ids: list[str]) -> dict[s
     rows, listed_at = _queue.rows(of_everyone=bool(ids))
     own, jobs = _own(rows), {}
     if names is None:
-        names = sorted(JobFolder(workspace, "").names())
+        names = sorted(ClusterFolder(workspace, "").names())
     for name in names:
         try:
-            jobs[name] = _read_job(JobFolder(workspace, name), own.get(name, []), listed_at)
+            jobs[name] = _read_job(ClusterFolder(workspace, name), own.get(name, []), listed_at)
         except OSError as error:
             jobs[name] = {"problem": str(error), "is_anothers": isinstance(error, PermissionError)}
     forgotten = {name: job for name, job in jobs.items() if job.get("id") and not (job["record"] or job["is_new"])}
@@ -120,11 +124,11 @@ def find_jobs(workspace: str, names: list[str] | None, ids: list[str]) -> dict[s
     for name, job in forgotten.items():
         found = [row for row in _own(accounted).get(name, []) if row["id"] == job["id"]]
         job["record"] = found[-1] if found else {"id": job["id"], "state": FORGOTTEN, "ended_at": time.time()}
-        _close(JobFolder(workspace, name), job["record"])
+        _close(ClusterFolder(workspace, name), job["record"])
     for job_id in unsure:
         found = [row for row in accounted if _has_id(row, job_id)]
-        if listed := {(row["uid"], row["name"]) for row in others[job_id]}:  # an older job may have had this id
-            found = [row for row in found if (row["uid"], row["name"]) in listed]
+        if listed := others[job_id]:
+            found = [row for row in found if is_same_job(row, listed[0])]
         # Accounting lags, so it may lack the last task to end. Without it, only a failure is certain.
         if found or any(row["state"] != "COMPLETED" for row in others[job_id]):
             found += others[job_id]
@@ -140,7 +144,7 @@ def _is_ended_task(row: dict[str, Any], job_id: str) -> bool:
     return row["state"] in ENDED and row["array_id"].startswith(f"{job_id}_")
 
 
-def _read_job(folder: JobFolder, rows: list[dict[str, Any]], listed_at: float) -> dict[str, Any]:
+def _read_job(folder: ClusterFolder, rows: list[dict[str, Any]], listed_at: float) -> dict[str, Any]:
     present, job_id = folder.names(), _find_id(folder, rows)
     # A second job of this name, from a request that arrived very late, ends by itself without running anything.
     live = [row for row in rows if row["state"] not in ENDED]
@@ -159,7 +163,7 @@ def _read_job(folder: JobFolder, rows: list[dict[str, Any]], listed_at: float) -
     return job
 
 
-def _close(folder: JobFolder, record: dict[str, Any]) -> None:
+def _close(folder: ClusterFolder, record: dict[str, Any]) -> None:
     """The controller forgets a job within minutes."""
     with contextlib.suppress(OSError):
         folder.remove("environment.json")
@@ -167,7 +171,7 @@ def _close(folder: JobFolder, record: dict[str, Any]) -> None:
 
 
 def cancel(workspace: str, name: str, remove: bool) -> None:
-    folder = JobFolder(workspace, name)
+    folder = ClusterFolder(workspace, name)
     if "slurm.json" not in folder.names():
         _stop(folder)
     if remove and "job.json" in folder.names():
@@ -178,7 +182,7 @@ def cancel(workspace: str, name: str, remove: bool) -> None:
             shutil.rmtree(folder.path)
 
 
-def _stop(folder: JobFolder) -> None:
+def _stop(folder: ClusterFolder) -> None:
     """A plain scancel signals every process, and allows only the site's KillWait. So the job is first asked."""
     launch, asked = folder.read_json("launch.json"), folder.read_json("cancelled.json")
     if launch and not asked:
@@ -193,7 +197,7 @@ def _stop(folder: JobFolder) -> None:
         _send([*words, "--state=RUNNING", "--batch", "--signal=TERM"])
 
 
-def _scancel(folder: JobFolder) -> list[str]:
+def _scancel(folder: ClusterFolder) -> list[str]:
     return ["scancel", "--quiet", f"--user={os.getuid()}", f"--name={folder.name}"]
 
 
@@ -207,13 +211,13 @@ def cancel_by_id(job_id: str, seen: dict[str, Any] | None) -> None:
     """`seen` is an earlier record of the job, since Slurm may have given its id to another."""
     if seen:
         rows, _ = _queue.rows(of_everyone=True)
-        if not any(_has_id(row, job_id) and (row["uid"], row["name"]) == (seen["uid"], seen["name"]) for row in rows):
+        if not any(_has_id(row, job_id) and is_same_job(row, seen) for row in rows):
             return
     _send(["scancel", job_id])
 
 
 def request_stacks(workspace: str, name: str) -> None:
-    _send([*_scancel(JobFolder(workspace, name)), "--state=RUNNING", "--batch", "--signal=USR2"])
+    _send([*_scancel(ClusterFolder(workspace, name)), "--state=RUNNING", "--batch", "--signal=USR2"])
 
 
 def read(places: list[tuple[str, int]], most: int, tail: int | None = None) -> list[dict[str, Any] | None]:
@@ -246,7 +250,7 @@ def list_files(path: str) -> dict[str, int]:
 
 
 def try_workspace(workspace: str) -> None:
-    folder = JobFolder(workspace, f".check-{os.getpid()}")
+    folder = ClusterFolder(workspace, f".check-{os.getpid()}")
     folder.create()
     folder.path.rmdir()
 

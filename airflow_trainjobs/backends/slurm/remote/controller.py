@@ -89,6 +89,11 @@ def read_rows(text: str, names: list[str]) -> list[dict[str, Any]]:
     return rows
 
 
+def is_same_job(row: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two rows with one id, which Slurm gives out again."""
+    return (row["uid"], row["name"]) == (other["uid"], other["name"])
+
+
 def accounted(ids: list[str]) -> list[dict[str, Any]]:
     """Of those jobs, the ones that accounting saw end. Many sites have none."""
     fields = {name: theirs for name, (_, theirs) in _FIELDS.items() if theirs}

@@ -13,7 +13,7 @@ from typing import Any
 TAIL_BYTES = 4000
 
 
-class JobFolder:
+class ClusterFolder:
     def __init__(self, workspace: str, name: str) -> None:
         self.name = name
         self.path = Path(workspace, "jobs", name)

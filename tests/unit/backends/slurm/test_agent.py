@@ -15,7 +15,7 @@ import pytest
 from airflow_trainjobs.api import BadConfig, JobRef, JobSpec, Owner, Payload
 from airflow_trainjobs.backends.slurm.backend import SlurmBackend
 from airflow_trainjobs.backends.slurm.remote import agent, controller, node
-from airflow_trainjobs.backends.slurm.remote.folder import JobFolder
+from airflow_trainjobs.backends.slurm.remote.folder import ClusterFolder
 from tests.harness.processes import wait_until
 from tests.unit.backends.slurm.support import make_target
 
@@ -117,7 +117,7 @@ def test_a_full_disk_leaves_no_partial_file(tmp_path, monkeypatch):
     def write_bytes(*_):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    folder = JobFolder(str(tmp_path), "job-abc")
+    folder = ClusterFolder(str(tmp_path), "job-abc")
     folder.create()
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
     with pytest.raises(OSError, match="quota"):
