@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from airflow_trainjobs.backends.kubernetes.client import Json
+from airflow_trainjobs.backends.kubernetes.job_reading import read_job
 from airflow_trainjobs.backends.kubernetes.kinds import JOB, RAY_CLUSTER_LABEL, Kind
-from airflow_trainjobs.backends.kubernetes.records import Event, JobRecord, PodRecord, read_event, read_job, read_pod
+from airflow_trainjobs.backends.kubernetes.pod_reading import read_pod
+from airflow_trainjobs.backends.kubernetes.records import Event, JobRecord, PodRecord, read_event
 from airflow_trainjobs.backends.kubernetes.snapshot import UPLOAD_SUFFIX, JobSnapshot, related_names
 from airflow_trainjobs.core.spec import JobRef
 

@@ -19,8 +19,8 @@ from airflow_trainjobs.backends.kubernetes.client import (
     NotFound,
 )
 from airflow_trainjobs.backends.kubernetes.deletion import delete_job
+from airflow_trainjobs.backends.kubernetes.job_reading import read_job
 from airflow_trainjobs.backends.kubernetes.kinds import JOB, RAY_JOB, TRAIN_JOB, Kind, kind_of
-from airflow_trainjobs.backends.kubernetes.records import read_job
 from airflow_trainjobs.backends.kubernetes.render import filled_in, is_code_part
 from airflow_trainjobs.core.errors import BadConfig, TrainJobError, Unavailable
 from airflow_trainjobs.core.redaction import Redactor

@@ -129,7 +129,7 @@ async def test_an_mpi_operators_job_that_a_sidecar_holds_open_is_deleted_since_i
     add_pod(api, "job-launcher-abcde", pod_labels, "Job", mpi=DONE, proxy=RUNNING)
     api.send_log = lambda _, response: response.write(b"")
     writes = writes_of(api, backend, monkeypatch)
-    monkeypatch.setattr("airflow_trainjobs.backends.kubernetes.records.SIDECAR_SECONDS", -(10**9))
+    monkeypatch.setattr("airflow_trainjobs.backends.kubernetes.job_reading.SIDECAR_SECONDS", -(10**9))
 
     await backend.collect(job)
     await backend.cancel(job)
