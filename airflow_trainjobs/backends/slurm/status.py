@@ -34,7 +34,7 @@ def own_status(job: Record, replicas: list[str], now: float) -> JobStatus | None
     if record is None:
         return None if job["is_new"] else MISSING
     if record["state"] not in (*ENDED, FORGOTTEN):
-        if record["state"] == "PENDING" and _NEVER_STARTS.search(record["reason"]):
+        if _never_starts(record):
             message = f"Job {record['id']} can never start: {record['reason']}. Ask for less, or choose another place."
             return JobStatus(State.FAILED, Cause.BAD_CONFIG, message, has_live_resources=True)
         return _live(record, replicas)
@@ -53,6 +53,12 @@ def own_status(job: Record, replicas: list[str], now: float) -> JobStatus | None
         started_at=started_at,
         finished_at=ending.get("finished_at") or record["ended_at"],
     )
+
+
+def _never_starts(record: Record) -> bool:
+    # Of several partitions, Slurm gives the reason of the last that it tried. Another may yet take the job.
+    is_waiting_for_one = record["state"] == "PENDING" and "," not in record["partition"]
+    return is_waiting_for_one and bool(_NEVER_STARTS.search(record["reason"]))
 
 
 def _verdict(record: Record, job: Record, ending: Record) -> tuple[Cause | None, str]:

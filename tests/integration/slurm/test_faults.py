@@ -96,6 +96,21 @@ async def test_a_partitions_limit_lets_the_job_save_and_too_much_memory_is_named
     assert (await ended(backend, hungry)).cause == "out_of_memory"
 
 
+async def test_a_job_too_long_for_one_of_its_partitions_waits_for_the_other(cluster):
+    backend, lab = await cluster.backend(partition="low,short"), cluster.lab
+    # The first in the queue is always said to wait for Resources.
+    words = ["sbatch", "--parsable", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 600"]
+    ahead = [lab.run(*words).strip() for _ in ("running", "waiting")]
+    try:
+        job = await submit(backend, cluster.spec(backend, patch={"slurm": {"time": "30"}}))
+        seen = await wait_for(backend, [job], lambda status: "PartitionTimeLimit" in status.message)
+    finally:
+        lab.run("scancel", *ahead)
+
+    assert seen[job].state is State.PENDING
+    assert (await ended(backend, job)).state is State.SUCCEEDED
+
+
 async def test_dropped_connections_lose_nothing_and_a_node_that_fails_loses_the_job(cluster):
     backend, lab = await cluster.backend(), cluster.lab
     spec = cluster.spec(backend, SAVES_AND_EXITS_ZERO, replicas=2)

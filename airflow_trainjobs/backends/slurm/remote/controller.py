@@ -26,6 +26,7 @@ _FIELDS = {
     "preempted_at": ("PreemptTime", None),
     "exit": ("exit_code", "ExitCode"),
     "nodes": ("NodeList", "NodeList"),
+    "partition": ("Partition", None),
     "limit": ("TimeLimit", "Timelimit"),
     "uid": ("UserID", "UID"),
     "folder": ("WorkDir", "WorkDir"),

@@ -9,7 +9,15 @@ from airflow_trainjobs.backends.slurm.status import FORGOTTEN, own_status
 
 
 def status(state, ending=None, now=1000, **more):
-    record = {"id": "7", "state": state, "reason": "None", "nodes": "n1", "started_at": 1, "ended_at": 2}
+    record = {
+        "id": "7",
+        "state": state,
+        "reason": "None",
+        "nodes": "n1",
+        "partition": "low",
+        "started_at": 1,
+        "ended_at": 2,
+    }
     record |= {name: more.pop(name) for name in ("reason", "preempted_at") if name in more}
     ending = None if ending is None else {"stopped": None, "blamed": None, "replicas": {}, **ending}
     job = {"id": "7", "labels": "{}", "record": record, "ending": ending, "output": "", "has_run": True}
