@@ -87,6 +87,9 @@ class InformerCache:
         pods = self.pods.setdefault(pod.group, {})
         known = pods.get(pod.uid)
         if known is None or pod.version > known.version:
+            if known and known.deleted_at:
+                # The kubelet's final deletion moves the timestamp to after the container's end, as if it had crashed.
+                pod.deleted_at = known.deleted_at
             pods[pod.uid] = pod
             self._touch(pod.group)
             if not is_gone:

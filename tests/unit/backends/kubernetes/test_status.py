@@ -211,3 +211,12 @@ def test_a_train_jobs_initializer_is_not_its_start(role, state):
     status = status_of(train_job(), {"jobsStatus": [{"active": 1}]}, started)
 
     assert (status.state, status.started_at is None) == (state, state == "pending")
+
+
+@pytest.mark.parametrize("code", [1, 137, 143])
+def test_a_pod_that_takes_its_time_to_go_was_deleted_and_did_not_crash(code):
+    """A kubelet's final deletion has no grace period, and the API server then moves the timestamp to that moment."""
+    asked, final = pod("worker", deleted=2980), pod("worker", code, ended=2990, deleted=2991)
+    final["metadata"] |= {"resourceVersion": "2", "deletionGracePeriodSeconds": 0}
+
+    assert status_of(TORCH, FAILED, pod("master"), asked, final).cause == "lost"
