@@ -6,7 +6,7 @@ import { formatTime } from "./format.js";
 export const { createElement: h, useEffect, useRef, useState } = globalThis.React;
 export const ui = globalThis.ChakraUI;
 const router = globalThis.ReactRouterDOM;
-export const { useSearchParams } = router;
+const { useSearchParams } = router;
 
 const PALETTES = {
   succeeded: "success",
@@ -153,6 +153,25 @@ export const empty = (title, text) =>
   h(ui.Box, { py: 8, textAlign: "center" }, h(ui.Heading, { size: "md" }, title), muted(text, { mt: 1 }));
 
 export const loading = () => h(ui.Box, { py: 8, textAlign: "center" }, h(ui.Spinner));
+
+/** The address's query, and a function that edits it. The router follows a moment later, but an edit shows at once. */
+export function useAddress() {
+  const [search, setSearch] = useSearchParams();
+  const [address, setAddress] = useState(search);
+  const awaited = useRef([]); // the edits that the router has yet to report
+  useEffect(() => {
+    const at = awaited.current.indexOf(String(search));
+    awaited.current = at < 0 ? [] : awaited.current.slice(at + 1);
+    if (!awaited.current.length) setAddress(search);
+  }, [search]);
+  const edit = (edited) => {
+    const next = edited(new URLSearchParams(awaited.current.at(-1) ?? location.search));
+    awaited.current.push(String(next));
+    setAddress(next);
+    setSearch(next, { replace: true });
+  };
+  return [address, edit];
+}
 
 /** Airflow mounts a newly loaded plugin again when the address first changes, which would drop half-typed text. */
 export function afterRemount(render) {

@@ -10,8 +10,8 @@ import {
   notice,
   pager,
   ui,
+  useAddress,
   useEffect,
-  useSearchParams,
   useState,
 } from "./common.js";
 import { Comparison } from "./experiments-compare.js";
@@ -98,15 +98,8 @@ function footer(page, view, change) {
 }
 
 function Experiments({ dagId }) {
-  const [search, setSearch] = useSearchParams();
-  // The address changes a moment later, and a tick must show at once.
-  const [address, setAddress] = useState(search);
-  useEffect(() => setAddress(new URLSearchParams(location.search)), [search]);
-  const change = (changes) => {
-    const next = changeView(location.search, changes);
-    setAddress(next);
-    setSearch(next, { replace: true });
-  };
+  const [address, edit] = useAddress();
+  const change = (changes) => edit((search) => changeView(search, changes));
   const view = readView(address);
   const query = queryOf(view, timeZone());
   const { data: page, error } = useLive(

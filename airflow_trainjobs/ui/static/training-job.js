@@ -23,7 +23,7 @@ import {
   taskLink,
   timeText,
   ui,
-  useSearchParams,
+  useAddress,
 } from "./common.js";
 import { formatAmount, formatCount, formatDuration, USAGE } from "./format.js";
 import { deployment } from "./job-deployment.js";
@@ -122,12 +122,12 @@ function nothing(job, tryChooser) {
 }
 
 function Job({ address }) {
-  const [search, setSearch] = useSearchParams();
-  const change = (changes) => {
-    const next = new URLSearchParams(location.search); // `search` lags behind a change made just now
-    for (const [name, value] of Object.entries(changes)) value ? next.set(name, value) : next.delete(name);
-    setSearch(next, { replace: true });
-  };
+  const [search, edit] = useAddress();
+  const change = (changes) =>
+    edit((next) => {
+      for (const [name, value] of Object.entries(changes)) value ? next.set(name, value) : next.delete(name);
+      return next;
+    });
   // Airflow's own tabs keep the try under this name too.
   const asked = Number.parseInt(search.get("try_number"), 10);
   const { dag_id: dagId, ...task } = address;

@@ -1,14 +1,13 @@
 // The page in Airflow's navigation: every Dag that the user may read, from what Airflow has stored.
 import { routeUrl, useLive } from "./api.js";
-import { afterRemount, h, loading, notice, ui, useSearchParams } from "./common.js";
+import { afterRemount, h, loading, notice, ui, useAddress } from "./common.js";
 import { jobs, PAGE } from "./training-jobs.js";
 import { Models } from "./training-models.js";
 import { Spending } from "./training-spending.js";
 
 function Training() {
-  const [search, setSearch] = useSearchParams();
-  const change = (name, value) =>
-    setSearch({ ...Object.fromEntries(new URLSearchParams(location.search)), [name]: value }, { replace: true });
+  const [search, edit] = useAddress();
+  const change = (name, value) => edit((query) => new URLSearchParams({ ...Object.fromEntries(query), [name]: value }));
   const offset = Math.max(0, Number.parseInt(search.get("offset"), 10) || 0);
   const { data: found, error } = useLive(routeUrl("training/jobs", { offset, limit: PAGE }));
   const hasAnswer = Boolean(found || error); // the rest waits, so that it does not slow the jobs down

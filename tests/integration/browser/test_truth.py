@@ -228,6 +228,20 @@ def test_the_experiments_tab_on_a_laptop(runs, page):
     expect(chart.locator(".hovertext")).to_be_in_viewport(ratio=1)
 
 
+def test_changes_that_outrun_the_address_all_show_at_once_and_are_kept(runs, page):
+    page.goto(f"/dags/{DAG}/plugin/experiments")
+    tab = page.get_by_test_id("experiments")
+    expect(tab.get_by_label("Compare fit0 of")).to_be_visible()
+
+    tab.evaluate("""tab => {
+        [...tab.querySelectorAll("th button")].find(button => button.textContent.startsWith("loss")).click();
+        for (const task of ["fit0", "flaky"]) tab.querySelector(`[aria-label^='Compare ${task} of']`).click();
+    }""")
+
+    expect(page).to_have_url(re.compile("experiments_sort=-?metrics.loss&experiments_ticked=fit0.*ticked=flaky"))
+    expect(tab.get_by_role("checkbox", checked=True)).to_have_count(2)
+
+
 def test_the_local_connections_form_has_its_own_fields(page):
     page.goto("/connections")
     page.get_by_role("button", name="Add Connection").click()
