@@ -1,5 +1,6 @@
 """Puts each test in exactly one suite, by what it needs. A suite is a marker, and a make target runs it."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -42,13 +43,14 @@ FOLDERS = {
 }
 # Much of a lab's test is waiting, so it takes three lanes to keep two cores busy. Each has its own Airflow and labs.
 # A service takes CPU even while idle. So a lane runs its tests in this order, by their suite and whether they use
-# Airflow, and ends each service after the last test that needs it.
+# Airflow, and ends each service after the last test that needs it. The first lane would be the longest, so the others
+# each end with one folder of the `airflow` suite.
 LANES = {
     "first": [("kubernetes", False), ("kubernetes", True), ("airflow", True)],
-    "second": [("ray", False), ("ray", True), ("browser", True)],
+    "second": [("ray", False), ("ray", True), ("browser", True), ("airflow", "integration/tracking")],
     "third": [
         *[("upgrade", False), ("sagemaker", False), ("quick", False), ("slow", False), ("browser", False)],
-        *[("slurm", False), ("slurm", True), ("sagemaker", True)],
+        *[("slurm", False), ("slurm", True), ("sagemaker", True), ("airflow", "integration/inside")],
     ],
 }
 SERVICES = ("airflow", "mlflow", "kubernetes_lab", "ray_lab", "sagemaker_lab", "slurm_lab")
@@ -104,7 +106,8 @@ def pytest_collection_modifyitems(items):
 
     def step_of(item):
         suite = suite_of(item)
-        return suite, (item.path, suite) in using_airflow
+        of_folder = suite, os.path.relpath(item.path.parent, TESTS)
+        return of_folder if of_folder in lane_of else (suite, (item.path, suite) in using_airflow)
 
     items.sort(key=lambda item: list(lane_of).index(step_of(item)))
     for item in items:
