@@ -37,7 +37,7 @@ from airflow_trainjobs.api import (
     read_label,
     split_lines,
 )
-from airflow_trainjobs.backends.slurm import checks, refusals, request, status
+from airflow_trainjobs.backends.slurm import batch_script, checks, refusals, request, status
 from airflow_trainjobs.backends.slurm.login import login_for
 from airflow_trainjobs.backends.slurm.partitions import Partition, find_partitions
 from airflow_trainjobs.backends.slurm.remote.controller import QUEUE_SECONDS, is_same_job
@@ -81,7 +81,8 @@ class SlurmBackend(Backend):
         return Plan(spec, JobRef(self.target.name, spec.name, token=spec.name), rendered, notes)
 
     async def submit(self, plan: Plan, payload: Payload) -> JobRef:
-        partitions = await self.partitions(request.partition_asked(plan.request))
+        in_script = batch_script.options_in(plan.request["job.sh"]).get("partition")
+        partitions = await self.partitions(plan.request["sbatch"].get("partition"), in_script)
         longest = max((partition.minutes or math.inf for partition in partitions), default=math.inf)
         options = request.sbatch_words(plan.request, None if math.isinf(longest) else longest)
         files = await asyncio.to_thread(self._files, plan, payload)
@@ -107,7 +108,11 @@ class SlurmBackend(Backend):
             files["code.zip"] = payload.code
         return {name: base64.b64encode(data).decode() for name, data in files.items()}
 
-    async def partitions(self, names: object) -> list[Partition]:
+    async def partitions(self, names: object, in_script: str | None = None) -> list[Partition]:
+        """As sbatch chooses: by its arguments, the login's environment, the script's lines, or else the default."""
+        if names is None:
+            _, in_profile, _ = await self.call("run", words=["printenv", "SBATCH_PARTITION"])
+            names = in_profile.strip() or in_script
         code, listing, errors = await self.call("run", words=Partition.COMMAND)
         if code:
             raise Unavailable(f"{self.login.address}: {errors}")

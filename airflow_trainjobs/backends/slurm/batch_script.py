@@ -55,6 +55,7 @@ def options_in(script: str) -> dict[str, str]:
         for word in words:
             if word.startswith("--") or word == "hetjob":
                 name, _, value = word.removeprefix("--").partition("=")
+                name = in_full(name)
                 options[name] = value
             elif word.startswith("-"):
                 name = SHORT_OPTIONS.get(word[1:2], word)
@@ -65,6 +66,11 @@ def options_in(script: str) -> dict[str, str]:
         if refused := option_among(name, NOT_ONE_JOB):
             raise BadConfig(f"The script's #SBATCH lines cannot use {refused}. {NOT_ONE_JOB[refused]}")
     return options
+
+
+def in_full(name: str) -> str:
+    """For the options whose values matter to us."""
+    return option_among(name, ("partition", "account", "qos", "output", "error", "signal")) or name
 
 
 def option_among(name: str, options: Collection[str]) -> str | None:

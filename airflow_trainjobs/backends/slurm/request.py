@@ -56,11 +56,6 @@ def partition_of(target: Target) -> str | None:
     return patch.get("partition") or target.defaults.get("partition")
 
 
-def partition_asked(request: Mapping[str, Any]) -> str | None:
-    """As sbatch decides: its arguments, then the script's lines. None is the cluster's default."""
-    return request["sbatch"].get("partition") or batch_script.options_in(request["job.sh"]).get("partition")
-
-
 def render(spec: JobSpec, target: Target) -> tuple[dict[str, Any], list[str]]:
     """The request, and notes for the log."""
     folder = f"{workspace_of(target)}/jobs/{spec.name}"
@@ -159,7 +154,7 @@ def _read_patch(patch: Any, ours: Mapping[str, str]) -> dict[str, Any]:
             )
         if refused := batch_script.option_among(name, ours):
             raise BadConfig(f'patch["slurm"] cannot set {refused}. {ours[refused]}')
-        options[name] = ",".join(map(str, value)) if isinstance(value, list) else value
+        options[batch_script.in_full(name)] = ",".join(map(str, value)) if isinstance(value, list) else value
     return options
 
 

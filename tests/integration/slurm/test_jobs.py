@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 import time
+from pathlib import Path
 
 import psutil
 
@@ -75,6 +76,20 @@ async def test_a_teams_script_keeps_its_directives_and_its_output_file(cluster):
     assert (await backend.collect(good)).metrics == {"loss": 0.5}
     status = await ended(backend, bad)
     assert (status.cause, status.replicas[0].exit_code) == ("program_error", 4)
+
+
+async def test_the_time_is_capped_by_the_partition_that_sbatch_will_choose(cluster):
+    lab = cluster.lab
+    with_profile = Path(lab.python_with())
+    with_profile.write_text(with_profile.read_text().replace("PATH=", "SBATCH_PARTITION=short PATH=", 1))
+    cases = [({"python": str(with_profile)}, "-p low", "1:00"), ({}, "--part=short", "1:00"), ({}, "-p low", "30:00")]
+
+    for defaults, line, limit in cases:
+        backend = await cluster.backend(**defaults)
+        spec = cluster.spec(backend, manifest=f"#!/bin/sh\n#SBATCH {line}\ntrue", patch={"slurm": {"time": 30}})
+        job = await submit(backend, spec)
+
+        assert lab.run("squeue", "-h", "--states=all", f"--name={job.name}", "-o", "%l").strip() == limit
 
 
 async def test_any_job_is_followed_by_its_id(cluster):

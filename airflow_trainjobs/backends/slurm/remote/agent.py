@@ -131,7 +131,7 @@ def find_jobs(workspace: str, names: list[str] | None, ids: list[str]) -> dict[s
             found = [row for row in found if is_same_job(row, listed[0])]
         # Accounting lags, so it may lack the last task to end. Without it, only a failure is certain.
         if found or any(row["state"] != "COMPLETED" for row in others[job_id]):
-            found += others[job_id]
+            found = others[job_id] + found  # first, since only the controller knows where the output is
         others[job_id] = found
     return {"jobs": jobs, "others": others, "now": time.time()}
 

@@ -77,7 +77,7 @@ async def test_a_scripts_time_is_capped_by_the_partition_that_it_runs_in(backend
 
     def run(words):
         commands.append(words)
-        return 0, "short*|1:00:00|2|\nlong|2:00:00|2|" if words[0] == "sinfo" else "7", ""
+        return 0, {"sinfo": "short*|1:00:00|2|\nlong|2:00:00|2|", "printenv": "", "sbatch": "7"}[words[0]], ""
 
     monkeypatch.setattr(controller, "run", run)
     monkeypatch.setitem(agent.REQUESTS, "run", run)
