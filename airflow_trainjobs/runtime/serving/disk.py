@@ -88,23 +88,25 @@ def add_version(model: Path, version: int, staged: Path) -> None:
         staged.rename(model / str(version))
 
 
-def _loading_in_python(model: Path) -> list[int]:
-    """The versions that a Triton may be loading with its Python backend."""
+def _being_tried(model: Path, book: dict[str, Any]) -> int | None:
+    """The version that Triton was last told to load, unless it is ONNX."""
     config = model / layout.CONFIG
     named = layout.served_versions(config.read_text("utf-8")) if config.exists() else []
-    return [version for version in named if (model / str(version) / layout.PYTHON_ENTRY).exists()]
+    if named and (model / str(named[-1])).exists() and ledger.entry(book, named[-1]).get("format") != "onnx":
+        return named[-1]
+    return None
 
 
 def serve(model: Path, book: dict[str, Any], scratch: Path, *, is_polled: bool = False) -> None:
     """Make the model's folder say what the ledger does. What has to go is moved into `scratch`."""
     lead, before = (book["pending"], book["current"]) if book["pending"] else (book["current"], book["previous"])
-    loading = _loading_in_python(model) if is_polled else []
-    withdrawn = [version for version in loading if ledger.entry(book, version).get("state") == "withdrawn"]
-    if lead is None and withdrawn:
-        replace(model / layout.CONFIG, layout.config_of_nothing(model, withdrawn[0]).encode(), scratch)
+    tried = _being_tried(model, book) if is_polled else None
+    given_up = None if tried in (lead, before) else tried
+    if lead is None and given_up:
+        replace(model / layout.CONFIG, layout.config_of_nothing(model, given_up).encode(), scratch)
     elif lead is not None and (model / str(lead)).exists():
         _configure(model, lead, before, scratch)
-    if withdrawn:
+    if given_up:
         time.sleep(TRITON_LOAD_SECONDS)
     if lead is None and model.exists():
         model.rename(scratch / "withdrawn")
