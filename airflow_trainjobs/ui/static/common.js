@@ -158,15 +158,16 @@ export const loading = () => h(ui.Box, { py: 8, textAlign: "center" }, h(ui.Spin
 export function useAddress() {
   const [search, setSearch] = useSearchParams();
   const [address, setAddress] = useState(search);
-  const awaited = useRef([]); // the edits that the router has yet to report
+  const lastEdit = useRef();
+  const isUnderWay = () => lastEdit.current?.from === location.search;
+  const latest = () => new URLSearchParams(isUnderWay() ? lastEdit.current.to : location.search);
   useEffect(() => {
-    const at = awaited.current.indexOf(String(search));
-    awaited.current = at < 0 ? [] : awaited.current.slice(at + 1);
-    if (!awaited.current.length) setAddress(search);
+    if (!isUnderWay()) lastEdit.current = undefined;
+    setAddress(latest());
   }, [search]);
   const edit = (edited) => {
-    const next = edited(new URLSearchParams(awaited.current.at(-1) ?? location.search));
-    awaited.current.push(String(next));
+    const next = edited(latest());
+    lastEdit.current = { from: location.search, to: next };
     setAddress(next);
     setSearch(next, { replace: true });
   };
